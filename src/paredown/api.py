@@ -1,0 +1,119 @@
+"""The commands as Python functions. Their keywords are the fields of the classes in `paredown.options`.
+
+A model is a hub name, a folder, a loaded transformers model or an earlier result. It is never changed.
+torch is imported on the first call, so that importing paredown costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from paredown.options import (
+    CompressOptions,
+    DataOptions,
+    DistillOptions,
+    GenerateOptions,
+    JobOptions,
+    PruneOptions,
+    ShapeOptions,
+    build,
+)
+
+if TYPE_CHECKING:
+    from paredown.checkpoint.source import Result, Source
+
+
+def compress(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
+    """Prune, repair, distil from the original, evaluate and report.
+
+    result = paredown.compress("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%", output="small")
+    """
+    return _run_job("compress", model, None, tokenizer, build(CompressOptions, options))
+
+
+def prune(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
+    """Remove layers and MLP neurons, and repair what stays. No training.
+
+    result = paredown.prune(model, keep=0.75, data="notes.txt")
+    """
+    return _run_job("prune", model, None, tokenizer, build(PruneOptions, options))
+
+
+def distill(student: Any, *, teacher: Any, tokenizer: Any = None, **options: Any) -> Result:
+    """Train a student on the predictions of a teacher with the same tokenizer.
+
+    result = paredown.distill("small", teacher="large", tokens="2M", output="better")
+    """
+    return _run_job("distill", teacher, student, tokenizer, build(DistillOptions, options))
+
+
+def evaluate(*models: Any, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
+    """Measure models side by side, each against the first.
+
+    paredown.evaluate("large", "small", data="test.txt")["models"][1]["perplexity"]
+    """
+    checked = build(DataOptions, options)
+    from paredown.commands.evaluate import evaluate
+
+    listed = [model for given in models for model in (given if isinstance(given, list | tuple) else [given])]
+    with _without_library_bars():
+        return evaluate([_source(model, tokenizer) for model in listed], checked)
+
+
+def inspect(model: Any, **options: Any) -> dict[str, Any]:
+    """Show a model's structure and sizes, and the shapes that meet a size. Reads no weights.
+
+    paredown.inspect("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%")["candidates"]
+    """
+    checked = build(ShapeOptions, options)
+    from paredown.commands.inspect import inspect
+
+    with _without_library_bars():
+        return inspect(_source(model), checked)
+
+
+def generate(
+    model: Any, prompt: str, *, tokenizer: Any = None, stream: Callable[[str], object] | None = None, **options: Any
+) -> str:
+    """Answer a prompt, through the model's chat template.
+
+    answer = paredown.generate("small", "Why is the sky blue?", stream=print)  # `stream` gets each piece as it comes
+    """
+    checked = build(GenerateOptions, options)
+    from paredown.commands.generate import generate
+
+    pieces = []
+    with _without_library_bars():
+        for piece in generate(_source(model, tokenizer), prompt, checked):
+            pieces.append(piece)
+            if stream:
+                stream(piece)
+    return "".join(pieces)
+
+
+def _run_job(command: str, original: Any, student: Any, tokenizer: Any, options: JobOptions) -> Result:
+    from paredown.commands.job import Job
+
+    with _without_library_bars():
+        pupil = None if student is None else _source(student, tokenizer)
+        return Job(command, _source(original, tokenizer), pupil, options).run()
+
+
+def _source(model: Any, tokenizer: Any = None) -> Source:
+    from paredown.checkpoint.source import Source
+
+    return Source(model, tokenizer)
+
+
+@contextmanager
+def _without_library_bars() -> Iterator[None]:
+    """transformers draws a bar for every load and save, which would bury ours. Downloads keep theirs."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    before = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)

@@ -1,0 +1,114 @@
+"""The command line: parses flags, calls the Python function of the same name, and prints its result."""
+
+import json as jsonlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import tyro
+from tyro.conf import FlagCreatePairsOff, OmitArgPrefixes, arg
+
+from paredown import __version__, api
+from paredown.errors import ParedownError
+from paredown.options import (
+    CompressOptions,
+    DataOptions,
+    DistillOptions,
+    GenerateOptions,
+    JobOptions,
+    PruneOptions,
+    ShapeOptions,
+)
+from paredown.report.terminal import printable, show_inspection, show_results
+
+Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
+Json = Annotated[bool, arg(help="Print the result as JSON.")]
+
+
+def compress(model: Model, /, options: CompressOptions, json: Json = False) -> None:
+    """Prune, repair, distil from the original, evaluate and report."""
+    _job(api.compress, model, options, json)
+
+
+def prune(model: Model, /, options: PruneOptions, json: Json = False) -> None:
+    """Remove layers and MLP neurons, and repair what stays. No training."""
+    _job(api.prune, model, options, json)
+
+
+def distill(student: Model, /, teacher: Model, options: DistillOptions, json: Json = False) -> None:
+    """Train a student on the predictions of a teacher with the same tokenizer."""
+    _job(api.distill, student, options, json, teacher=teacher)
+
+
+def evaluate(
+    models: Annotated[list[str], arg(metavar="MODEL [MODEL ...]", help="Hub names or folders.")],
+    /,
+    options: DataOptions,
+    json: Json = False,
+) -> None:
+    """Measure models side by side, each against the first."""
+    _show(api.evaluate(*models, **asdict(options)), show_results, json)
+
+
+def inspect(model: Model, /, options: ShapeOptions, json: Json = False) -> None:
+    """Show a model's structure and sizes, and the shapes that meet a size. Reads no weights."""
+    _show(api.inspect(model, **asdict(options)), show_inspection, json)
+
+
+def generate(model: Model, prompt: Annotated[str, arg(metavar="PROMPT")], /, options: GenerateOptions) -> None:
+    """Answer a prompt, through the model's chat template."""
+    api.generate(model, prompt, stream=lambda piece: print(printable(piece), end="", flush=True), **asdict(options))
+    print()
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments == ["--version"]:
+        print(f"paredown {__version__}")
+        return
+    try:
+        tyro.extras.subcommand_cli_from_dict(
+            _COMMANDS,
+            prog="paredown",
+            description="Make a pretrained model smaller.",
+            args=arguments or ["--help"],
+            config=(OmitArgPrefixes, FlagCreatePairsOff),
+        )
+    except ParedownError as error:
+        _exit(error, str(error), status=2)
+    except OSError as error:
+        _exit(error, str(error), status=1)
+    except KeyboardInterrupt as error:
+        _exit(error, "Interrupted.", status=130)
+
+
+def _job(verb: Callable[..., Any], model: str, options: JobOptions, json: bool, **others: str) -> None:
+    if options.output is None:
+        raise ParedownError("No output folder was given. Add -o DIR.")
+    result = verb(model, **others, **asdict(options))
+    _show(result.record, show_results, json)
+    if not json:
+        print(printable(f"Saved to {options.output}. The report is {options.output.rstrip('/')}/report.html."))
+
+
+def _show(result: dict[str, Any], as_text: Callable[[dict[str, Any]], None], json: bool) -> None:
+    if json:
+        print(jsonlib.dumps({key: value for key, value in result.items() if key != "plan"}, indent=2))
+    else:
+        as_text(result)
+
+
+def _exit(error: BaseException, message: str, status: int) -> None:
+    print(printable("\n".join([f"paredown: {message}", *getattr(error, "__notes__", [])])), file=sys.stderr)
+    raise SystemExit(status)
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "compress": compress,
+    "inspect": inspect,
+    "prune": prune,
+    "distill": distill,
+    "eval": evaluate,
+    "generate": generate,
+}

@@ -1,0 +1,1 @@
+"""What each verb does, from checked options to its result."""

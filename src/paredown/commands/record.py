@@ -1,0 +1,76 @@
+"""paredown.json: what was done, to which data, with what result. The report is drawn from it alone."""
+
+import json
+import platform
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, fields
+from importlib.metadata import version
+from typing import Any
+
+from paredown.checkpoint.delivery import RECORD, Delivery
+from paredown.data.reading import public_name
+from paredown.families import family_of
+from paredown.hardware import Hardware, dtype_name
+from paredown.options import DataOptions, flag
+from paredown.report.page import render_page
+from paredown.structure import Structure
+
+FORMAT_VERSION = 1
+
+
+def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("paredown", "torch", "transformers")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "command": command,
+        "models": [],
+        "notes": [],
+        "options": _public_options(options),
+        "protocol": {"hardware": str(hardware), "dtype": dtype_name(hardware.dtype)},
+        "data": {},
+        "versions": libraries | {"python": platform.python_version()},
+    }
+
+
+def describe_model(name: str, model: Any) -> dict[str, Any]:
+    structure = Structure(family_of(model.config.model_type, name), model)
+    return {
+        "name": name,
+        "parameters": structure.count(),
+        "bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "shape": structure.shape,
+        "parts": structure.parts(),
+    }
+
+
+def repeat_command(command: str, models: Sequence[str], options: DataOptions, settled: Mapping[str, Any]) -> str:
+    words = ["paredown", command, *models]
+    values = _public_options(options) | dict(settled)
+    for option in fields(options):
+        value, default = values[option.name], [] if option.default is MISSING else option.default
+        if value != default and option.name not in ("overwrite", "quiet"):
+            for item in value if isinstance(value, list) else [value]:
+                words += [flag(option.name), str(item)]
+    return shlex.join(words)
+
+
+def publish(record: dict[str, Any], delivery: Delivery) -> None:
+    (delivery.staging / "report.html").write_text(render_page(record), encoding="utf-8")
+    record["files"] = delivery.files()
+    (delivery.staging / RECORD).write_text(_to_json(record), encoding="utf-8")
+    delivery.deliver()
+
+
+def _to_json(record: dict[str, Any]) -> str:
+    """Indented, but with the plan's many thousand indices on one line."""
+    text = json.dumps({key: value for key, value in record.items() if key != "plan"}, indent=2, allow_nan=False)
+    if "plan" in record:
+        text = text.removesuffix("\n}") + f',\n  "plan": {json.dumps(record["plan"])}\n}}'
+    return text + "\n"
+
+
+def _public_options(options: DataOptions) -> dict[str, Any]:
+    values = asdict(options)
+    paths = {name: [public_name(path) for path in values[name]] for name in ("data", "eval_data") if name in values}
+    return values | paths | {"output": options.output and public_name(options.output)}

@@ -1,0 +1,197 @@
+"""Reads what `--data` names: a file, a folder or a hub data set."""
+
+import csv
+import gzip
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from paredown.data.rows import to_document
+from paredown.data.samples import Document
+from paredown.errors import ParedownError, first_line
+
+Rows = Iterator[tuple[str, Any]]  # where it stands, and the row
+
+_TEXT_PIECE = 2_000_000  # characters of a text file in one document
+_MOST_LOCAL = 250_000_000  # characters
+_MOST_STREAMED = 20_000_000
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}")
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    documents: list[Document]
+    notes: list[str]  # on whatever was left out
+
+
+def read(source: str, column: str | None, characters: int = 0, split: str = "train") -> Reading:
+    """The documents of one source. Reading stops at a limit, which `characters` can raise."""
+    path = Path(source).expanduser()
+    notes: list[str] = []
+    if path.exists():
+        files = _files(path, notes)
+        limit = max(characters, _MOST_LOCAL) // len(files)
+        streams = [_file_rows(file) for file in files]
+    elif _HUB_NAME.fullmatch(source) and _reader(path) is None and not path.parent.is_dir():
+        limit, streams = max(characters, _MOST_STREAMED), [_hub_rows(source, split)]
+    else:
+        raise ParedownError(f"The data {source} does not exist. Give a file, a folder or a hub data set (owner/name).")
+    documents, empty, cut_short = [], 0, False
+    for rows in streams:
+        room = limit
+        for where, row in rows:
+            if room <= 0:
+                cut_short = True
+                break
+            if document := to_document(row, column, where):
+                documents.append(document)
+                room -= length(document)
+            else:
+                empty += 1
+    if not documents:
+        raise ParedownError(f"The data {source} is empty. Give data with some text in it, or leave it out.")
+    name = public_name(source)
+    if empty:
+        notes.append(f"{empty} empty rows were skipped")
+    if cut_short:
+        notes.append(f"only the first {sum(map(length, documents)):,} characters were read")
+    return Reading(name, documents, [f"{name}: {note}." for note in notes])
+
+
+def length(document: Document) -> int:
+    return len(document) if isinstance(document, str) else sum(len(content) for _, content in document)
+
+
+def public_name(source: str) -> str:
+    """How a path appears in files that may be shared: without the folders that lead to it on this machine."""
+    path = Path(source)
+    return path.resolve().name if path.is_absolute() or source.startswith(("~", ".")) else source
+
+
+def _files(path: Path, notes: list[str]) -> list[Path]:
+    found = [path]
+    if path.is_dir():
+        visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
+        found = sorted(file for file in visible if file.is_file())
+    files = [file for file in found if _reader(file)]
+    if not files:
+        problem = "holds no data files" if path.is_dir() else "is not a known kind of data file"
+        raise ParedownError(f"{path} {problem}. Data files end in {', '.join(_READERS)}, or in those and .gz.")
+    if len(files) < len(found):
+        notes.append(f"{len(found) - len(files)} files of other kinds were skipped")
+    return files
+
+
+def _reader(path: Path) -> Callable[[Path], Rows] | None:
+    return _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _file_rows(path: Path) -> Rows:
+    reader = _reader(path)
+    assert reader
+    try:
+        yield from reader(path)
+    except ParedownError:
+        raise
+    except UnicodeError as error:
+        raise ParedownError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (OSError, EOFError, ValueError, csv.Error) as error:
+        raise ParedownError(f"{path} cannot be read: {first_line(error)}.") from error
+
+
+def _open(path: Path) -> IO[str]:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig")
+    return path.open(encoding="utf-8-sig")
+
+
+def _text(path: Path) -> Rows:
+    with _open(path) as file:
+        while piece := file.read(_TEXT_PIECE):
+            if "\0" in piece:
+                raise UnicodeError
+            yield str(path), piece
+
+
+def _json_lines(path: Path) -> Rows:
+    with _open(path) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield f"{path}, line {number}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ParedownError(f"{path}, line {number} is not JSON: {error.msg}. Mend or remove it.") from error
+
+
+def _json(path: Path) -> Rows:
+    with _open(path) as file:
+        text = file.read()
+    try:
+        rows = json.loads(text) if text.strip() else []
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise
+        yield from _json_lines(path)  # `datasets` and pandas write JSON Lines under this ending
+        return
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        yield f"{path}, row {number}", row
+
+
+def _table(path: Path) -> Rows:
+    csv.field_size_limit(2**31 - 1)
+    with _open(path) as file:
+        rows = csv.reader(file, delimiter="\t" if ".tsv" in path.name.lower() else ",")
+        filled = (row for row in rows if any(cell.strip() for cell in row))
+        header = next(filled, [])
+        if len(header) == 1 and re.search(r"[;\t|]", header[0]):
+            raise ParedownError(f"{path} has the header {header[0][:80]!r}. Save it with commas, or as .tsv with tabs.")
+        for row in filled:
+            where = f"{path}, line {rows.line_num}"
+            if any(row[len(header) :]):
+                raise ParedownError(
+                    f"{where} has {len(row)} cells under a header of {len(header)}. "
+                    "The first row must name the columns, and text with commas needs quotes."
+                )
+            yield where, dict(zip(header, row + [""] * len(header), strict=False))
+
+
+def _parquet(path: Path) -> Rows:
+    from pyarrow.parquet import ParquetFile
+
+    rows = (row for batch in ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield f"{path}, row {number}", row
+
+
+def _hub_rows(source: str, split: str) -> Rows:
+    import datasets
+
+    name, config, chosen = [*source.split(":"), "", ""][:3]
+    try:
+        splits = datasets.load_dataset(name, config or None, streaming=True)
+        if chosen and chosen not in splits:
+            raise ValueError(f"it has the splits {', '.join(splits)}")
+        for number, row in enumerate(splits[chosen or (split if split in splits else next(iter(splits)))], 1):
+            yield f"{source}, row {number}", row
+    except ParedownError:
+        raise
+    except Exception as error:  # the hub's clients share no base class of errors
+        raise ParedownError(
+            f"The data {source} is no file or folder here, and the hub did not supply it: {first_line(error)}. "
+            "A hub data set is named owner/name[:config[:split]]."
+        ) from error
+
+
+_READERS: dict[str, Callable[[Path], Rows]] = {
+    ".txt": _text,
+    ".md": _text,
+    ".jsonl": _json_lines,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,81 @@
+"""From a row of a data set to a text or a chat."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paredown.data.samples import Chat, Document
+from paredown.errors import ParedownError
+
+_CHATS = ("messages", "conversations", "conversation")
+_TEXTS = ("text", "content")
+_PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+)
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def to_document(row: Any, column: str | None, where: str) -> Document:
+    """An empty document stands for a row with nothing in it."""
+    if not isinstance(row, Mapping):
+        return _text_or_chat(row, where)
+    cells = {str(name).strip().lower(): value for name, value in row.items()}
+    if column is not None:
+        if column.strip().lower() not in cells:
+            raise ParedownError(f"{where} has no column {column!r}. Its columns are: {_names(row)}.")
+        return _text_or_chat(cells[column.strip().lower()], where)
+    for name in _CHATS:
+        if name in cells:
+            return _text_or_chat(cells[name], where)
+    for prompt, answer in _PAIRS:
+        if prompt in cells and answer in cells:
+            return _pair(cells, prompt, answer, where)
+    named = [name for name in _TEXTS if name in cells]
+    candidates = named or [name for name, value in cells.items() if isinstance(value, str) or len(cells) == 1]
+    if not named and len(candidates) != 1:
+        raise ParedownError(
+            f"{where}: it is not clear which column holds the text. The columns are: {_names(row)}. "
+            "Name one with --column."
+        )
+    return _text_or_chat(cells[candidates[0]], where)
+
+
+def _pair(cells: Mapping[str, Any], prompt: str, answer: str, where: str) -> Chat:
+    asked, answered = cells[prompt], cells[answer]
+    if isinstance(asked, list) and isinstance(answered, list):
+        return _chat(asked + answered, where)
+    parts = (_text(part, where) for part in (asked, cells.get("input") or cells.get("context")))
+    system = _text(cells.get("system"), where)
+    turns = ("user", "\n\n".join(filter(None, parts))), ("assistant", _text(answered, where))
+    if not turns[1][1]:
+        return ()
+    return (("system", system), *turns) if system else turns
+
+
+def _text_or_chat(value: Any, where: str) -> Document:
+    return _chat(value, where) if isinstance(value, list) else _text(value, where)
+
+
+def _chat(messages: list[Any], where: str) -> Chat:
+    turns = []
+    for message in messages:
+        cells = {str(key).lower(): value for key, value in message.items()} if isinstance(message, Mapping) else {}
+        role = cells.get("role", cells.get("from"))
+        if not isinstance(role, str) or not {"content", "value"} & cells.keys():
+            raise ParedownError(f"{where}: each message needs a 'role' and a 'content' (or a 'from' and a 'value').")
+        role = role.strip().lower()
+        turns.append((_ROLES.get(role, role), _text(cells.get("content", cells.get("value")), where)))
+    return tuple(turns)
+
+
+def _text(value: Any, where: str) -> str:
+    if value is not None and not isinstance(value, str | int | float):
+        raise ParedownError(f"{where}: expected text, but found a {type(value).__name__}.")
+    return "" if value is None or not str(value).strip() else str(value)
+
+
+def _names(row: Mapping[Any, Any]) -> str:
+    return ", ".join(repr(name)[:40] for name in list(row)[:20])

@@ -1,0 +1,65 @@
+"""A language model writes its own data."""
+
+import itertools
+import random
+from typing import Any
+
+from paredown.data.decoding import decode, end_tokens
+from paredown.data.prompts import seeds
+from paredown.data.samples import Encoder, Sample, count_tokens
+from paredown.hardware import Hardware
+from paredown.progress import Advance, unwatched
+
+_TEMPERATURE = 0.9
+_ANSWER_TOKENS = 64, 224  # longer answers cost more for each token: every step reads the whole cache
+
+
+def write(
+    model: Any, encoder: Encoder, tokens: int, hardware: Hardware, seed: int | str, advance: Advance = unwatched
+) -> list[Sample]:
+    """Distinct texts and chats of about `tokens` tokens in all, prompts included."""
+    rng, tokenizer = random.Random(seed), encoder.tokenizer
+    documents = seeds(rng, _words(tokenizer, rng), chat=bool(tokenizer.chat_template))
+    ends = end_tokens(model, tokenizer)
+    most_rows = _most_rows(model, hardware)
+    # A step costs much the same for few rows as for many, so a small order is written in many short samples.
+    limit = min(max(tokens // 96, _ANSWER_TOKENS[0]), _ANSWER_TOKENS[1], encoder.length // 2)
+    samples: dict[Sample, None] = {}
+    written = 0
+    while tokens - written > 0.1 * tokens:
+        rows = min(most_rows, max(8, round((tokens - written) / (0.8 * limit + 20))))
+        chosen = list(itertools.islice(documents, rows))
+        prompts = [encoder.prompt(document)[limit - encoder.length :] for document in chosen]
+        answers: list[list[int]] = [[] for _ in prompts]
+        for step in decode(model, prompts, ends, limit, _TEMPERATURE, rng.getrandbits(32)):
+            for row, token in step.items():
+                advance(1 if answers[row] else 1 + len(prompts[row]))
+                answers[row].append(token)
+        batch = [
+            Sample((*prompt, *answer), (isinstance(document, str),) * len(prompt) + (True,) * len(answer))
+            for document, prompt, answer in zip(chosen, prompts, answers, strict=True)
+        ]
+        samples |= dict.fromkeys(batch)
+        written += count_tokens(batch)
+    return list(samples)
+
+
+def _words(tokenizer: Any, rng: random.Random) -> list[str]:
+    """Some of the vocabulary's whole words, in whichever scripts it has."""
+    ids = rng.sample(range(len(tokenizer)), min(len(tokenizer), 4000))
+    pieces = (tokenizer.decode([token, token]) for token in ids)  # twice: a decoder may strip the leading space
+    words = (piece.split() for piece in pieces)
+    spaced = [pair[0] for pair in words if len(pair) == 2 and len(pair[0]) > 4]
+    unspaced = [piece for piece in tokenizer.batch_decode([[token] for token in ids]) if piece[:1] >= "\u0e00"]
+    return [word for word in spaced + unspaced if word.isalpha()]
+
+
+def _most_rows(model: Any, hardware: Hardware) -> int:
+    """As many rows as keep the device busy, with a cache of at most a tenth of its memory."""
+    room = hardware.memory() // 10 // (cache_bytes(model.config, hardware) * (_ANSWER_TOKENS[1] + 64))
+    return max(8, min(192 if hardware.is_cpu else 1024, room))
+
+
+def cache_bytes(config: Any, hardware: Hardware) -> int:
+    """Keys and values of one token."""
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * hardware.dtype.itemsize

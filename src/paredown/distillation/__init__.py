@@ -1,0 +1,1 @@
+"""A student learns its teacher's predictions."""

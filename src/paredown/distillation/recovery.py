@@ -1,0 +1,86 @@
+"""Distils a teacher into a student, from stored weights to stored weights."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from paredown.checkpoint.source import Source
+from paredown.data.corpus import Corpus
+from paredown.data.samples import Sample, count_tokens, take
+from paredown.distillation.objective import Distillation
+from paredown.errors import ParedownError
+from paredown.hardware import Hardware
+from paredown.options import DistillOptions
+from paredown.plan import Plan
+from paredown.progress import Advance, unwatched
+from paredown.structure import Structure
+from paredown.surgery import cut_model
+from paredown.training.fit import History, fit
+
+
+@dataclass(frozen=True)
+class Training:
+    loss: str
+    learning_rate: float
+    tokens: int
+    history: History
+
+    def notes(self) -> list[str]:
+        history, notes = self.history, []
+        if history.stopped:
+            notes.append(f"Training stopped early: {history.stopped}.")
+        if history.kept_step == 0:
+            notes.append(
+                "Training did not help on the validation data, so the model from before it was kept. "
+                "Try more data or a lower --learning-rate."
+            )
+        elif history.kept_step < len(history.losses):
+            notes.append(f"Validation was best at step {history.kept_step}, so that step's weights were kept.")
+        return notes
+
+
+def check_pair(student: Source, teacher: Source) -> None:
+    if student.tokenizer.get_vocab() != teacher.tokenizer.get_vocab():
+        raise ParedownError(
+            f"{student.name} and {teacher.name} have different tokenizers, so their predictions cannot be compared. "
+            "Choose a teacher with the student's tokenizer, or train the student on text that this teacher wrote."
+        )
+
+
+def recover(
+    student: Any,
+    teacher: Any,
+    source: Source,
+    corpus: Corpus,
+    options: DistillOptions,
+    hardware: Hardware,
+    *,
+    steps: int,
+    batch_tokens: int,
+    deadline: float | None = None,
+    advance: Advance = unwatched,
+) -> tuple[Any, Training]:
+    """A trained copy of `student`, which was made from `source`. `teacher` is already on the device."""
+    structure, task = Structure(source.structure.family, student), source.task
+    # The vocabulary matrices stay frozen: a short run sees few of their rows, and would pull those away from the rest.
+    trained = [name for name, weight in structure.weights.items() if "vocab" not in weight.dims]
+    heads = student.config.vocab_size, teacher.config.vocab_size
+    classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
+    objective = Distillation(hardware.place(student, trained), teacher, task, classes, options)
+    sizes: list[int] = []
+
+    def updates(samples: Iterator[Sample]) -> Iterator[list[Any]]:
+        given = 0
+        for step in itertools.count(1):
+            update = take(samples, max(1, step * batch_tokens - given))  # what one step takes extra, the next spares
+            sizes.append(count_tokens(update))
+            given += sizes[-1]
+            yield task.batches(update, hardware)
+
+    stream, validation = corpus.endless(random.Random(options.seed)), task.batches(corpus.validation, hardware)
+    history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
+    weights = {name: objective.student.get_parameter(name).detach() for name in trained}
+    training = Training(options.loss, objective.learning_rate, sum(sizes), history)
+    return cut_model(structure, Plan(), student, weights), training

@@ -1,0 +1,80 @@
+"""Perplexity, bits per byte, and closeness to a reference model."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paredown.data.samples import Encoder, Sample, count_tokens, describe
+from paredown.errors import ParedownError
+from paredown.hardware import Hardware
+from paredown.losses import chunks, forward_kl, log_probabilities
+from paredown.progress import Advance
+from paredown.tasks import Task
+
+
+class Exam:
+    """Scores models on the same samples. The first model is the reference, and must stay in memory."""
+
+    def __init__(self, held_out: Mapping[str, Sequence[Sample]], task: Task, tokenizer: Any, hardware: Hardware):
+        self.held_out, self.task, self.tokenizer = held_out, task, tokenizer
+        self.batches = {name: task.batches(samples, hardware) for name, samples in held_out.items()}
+        self.tokens = sum(map(count_tokens, held_out.values()))
+        self.reference: Any = None
+        self.reference_features: dict[str, list[Tensor]] = {}
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {name: describe(samples) for name, samples in self.held_out.items()}
+
+    @torch.no_grad()
+    def score(self, model: Any, advance: Advance) -> dict[str, Any]:
+        """`quality` by source, and the first source's `perplexity`. The reference has no `kl` or `top1_agreement`."""
+        self.reference = self.reference or model
+        figures = {}
+        for name, batches in self.batches.items():
+            sums = Counter[str]()
+            known = self.reference_features.setdefault(name, [])
+            for number, batch in enumerate(batches):
+                features = self.task.features(model, batch)
+                if first := len(known) == number:
+                    known.append(features)
+                for rows in chunks(features):
+                    reference = None if first else self.task.head(self.reference)(known[number][rows])
+                    sums.update(self._sums(self.task.head(model)(features[rows]), reference, batch.labels[rows]))
+                advance(batch.tokens)
+            figures[name] = self._figures(sums, name)
+        return {"perplexity": next(iter(figures.values()))["perplexity"], "quality": figures}
+
+    def _sums(self, logits: Tensor, reference: Tensor | None, labels: Tensor) -> dict[str, Any]:
+        predicted = log_probabilities(logits)
+        sums = {"loss": -predicted.gather(1, labels[:, None]).sum()}
+        if reference is not None:
+            if (classes := min(logits.shape[1], reference.shape[1])) < logits.shape[1]:  # heads padded differently
+                predicted = log_probabilities(logits[:, :classes])
+            expected = log_probabilities(reference[:, :classes])
+            sums["kl"] = forward_kl(predicted, expected).sum()
+            sums["top1_agreement"] = (predicted.max(1).indices == expected.max(1).indices).sum()
+        return {name: value.item() for name, value in sums.items()}
+
+    def _figures(self, sums: Mapping[str, float], name: str) -> dict[str, float]:
+        if not all(map(math.isfinite, sums.values())):
+            raise ParedownError(f"The model's predictions on {name} are not finite. Its weights may be damaged.")
+        samples = self.held_out[name]
+        targets = sum(sample.targets for sample in samples)
+        size = sum(len(scored_text(sample, self.tokenizer, start=1).encode()) for sample in samples)
+        means = {key: max(total / targets, 0.0) for key, total in sums.items()}
+        bits = sums["loss"] / math.log(2) / max(size, 1)
+        return {"perplexity": math.exp(min(means["loss"], 700)), "bits_per_byte": bits, **means}
+
+
+def scored_text(sample: Sample, tokenizer: Any, start: int = 0) -> str:
+    ids = [token for token, scored in zip(sample.ids[start:], sample.scored[start:], strict=True) if scored]
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def retokenized(held_out: Mapping[str, Sequence[Sample]], tokenizer: Any, encoder: Encoder) -> dict[str, list[Sample]]:
+    """The same text for a model with another tokenizer. Chats become their answers: no template fits both models."""
+    return {name: encoder.encode(scored_text(s, tokenizer) for s in samples) for name, samples in held_out.items()}

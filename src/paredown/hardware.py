@@ -1,0 +1,75 @@
+"""Where the work runs, in which precision, and roughly how fast."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from paredown.errors import ParedownError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype  # of matrix products; never fp16, whose range is too small for the activations of many models
+    pass_tokens: int  # the most tokens in one forward pass
+
+    def __str__(self) -> str:
+        name = str(self.device)
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        elif self.device.type == "cpu":
+            name = f"CPU, {torch.get_num_threads()} threads"
+        return f"{name}, {dtype_name(self.dtype)}"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def memory(self) -> int:
+        """Bytes that the device has in all."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total
+
+    def place(self, module: nn.Module, trained: Collection[str] = ()) -> Any:
+        """A copy in eval mode on this device. Frozen tensors that need no conversion are shared with `module`.
+
+        The `trained` parameters are fresh fp32 tensors. Buffers keep their precision: rotary frequencies need it.
+        """
+        copies: dict[int, Any] = {id(buffer): buffer.to(self.device, copy=True) for buffer in module.buffers()}
+        for name, parameter in module.named_parameters():
+            train = name in trained
+            data = parameter.detach().to(self.device, torch.float32 if train else self.dtype, copy=train)
+            copies[id(parameter)] = nn.Parameter(data, requires_grad=train)
+        return copy.deepcopy(module, copies).eval()
+
+
+def choose_hardware(device: str | None = None, dtype: str | None = None) -> Hardware:
+    """The GPU if there is one, and bf16 if the device has instructions for it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        chosen = torch.device(device or accelerator or "cpu")
+    except RuntimeError as error:
+        raise ParedownError(f"--device {device} is not a device. Use cpu, cuda, cuda:1 or mps.") from error
+    present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
+    if chosen.type != "cpu" and not present:
+        raise ParedownError(f"--device {device} is not available to this build of torch. Leave it out, or use cpu.")
+    dtype = dtype or ("bfloat16" if _has_bf16(chosen) else "float32")
+    return Hardware(chosen, getattr(torch, dtype), pass_tokens=1024 if chosen.type == "cpu" else 8192)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """torch accepts bf16 everywhere, but without these instructions it is emulated and slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = torch.cpu.get_capabilities() if device.type == "cpu" and torch.backends.mkldnn.is_available() else {}
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

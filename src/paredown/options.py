@@ -1,0 +1,186 @@
+"""Every command's options, once: these classes yield both the flags and the keyword arguments."""
+
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from tyro.conf import UseAppendAction, arg
+
+from paredown.errors import ParedownError
+from paredown.sizes import parse_count, parse_seconds, parse_size
+
+Sources = Annotated[list[str], UseAppendAction, arg(metavar="PATH|NAME")]
+Count = Annotated[int | str | None, arg(metavar="COUNT")]
+Number = Annotated[int | None, arg(metavar="INT")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is not None or option.type is Sources:
+                object.__setattr__(self, option.name, _checked(option.name, option.type, value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    device: Annotated[str | None, arg(metavar="DEVICE")] = None
+    """cpu, cuda, cuda:1 or mps. None: the GPU if there is one."""
+    dtype: Literal["bfloat16", "float32"] | None = None
+    """Precision of matrix products. None: bfloat16 where the hardware has it."""
+    seed: int = 0
+    """Seed of every random choice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(RunOptions):
+    output: Annotated[str | None, arg(aliases=["-o"], metavar="DIR")] = None
+    """The folder to write."""
+    overwrite: bool = False
+    """Replace the output folder, if paredown wrote it."""
+    data: Sources = field(default_factory=list)
+    """A file, a folder or a hub data set (owner/name[:config[:split]]). Without it, the model writes its own."""
+    column: Annotated[str | None, arg(metavar="NAME")] = None
+    """The column that holds the text or chat, where that is not clear."""
+    seq_len: Number = None
+    """Tokens in a sample. None: 512, or the model's context if that is shorter."""
+    eval_tokens: Count = None
+    """Tokens measured from each held-out source."""
+    quiet: bool = False
+    """Show no plan and no progress."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(DataOptions):
+    eval_data: Sources = field(default_factory=list)
+    """Held-out data for the report. Without it, a part of the data is set aside before any use."""
+    own_tokens: Count = None
+    """Tokens that the model writes itself to mix with the data; 0 uses the data alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeOptions(Options):
+    keep: Annotated[str | float | None, arg(metavar="SIZE")] = None
+    """What remains of all parameters, embeddings included: 75%, 0.75, 100M, 4.5B or 8GB."""
+    num_hidden_layers: Number = None
+    """Keep exactly this many layers."""
+    intermediate_size: Number = None
+    """Keep exactly this many neurons in each MLP."""
+    keep_layers: Annotated[str | None, arg(metavar="LIST")] = None
+    """Keep exactly these layers, counted from 0: 0-4,19-23."""
+
+    @property
+    def asks_for_shape(self) -> bool:
+        return any(getattr(self, option.name) is not None for option in fields(ShapeOptions))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PruneOptions(JobOptions, ShapeOptions):
+    calibration_tokens: Count = None
+    """Tokens from which neurons are scored and weights repaired."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillOptions(JobOptions):
+    tokens: Count = None
+    """Train on this many tokens: 500k, 2M."""
+    steps: Number = None
+    """Train for this many steps."""
+    epochs: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """Train for this many passes over the data."""
+    max_time: Annotated[str | float | None, arg(metavar="TIME")] = None
+    """Fit the whole command into this time: 90s, 10m, 2h. With no other bound: 8m, and more for large models."""
+    batch_tokens: Count = None
+    """Tokens in one step."""
+    learning_rate: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """Peak learning rate. None: in proportion to the size of the weights."""
+    loss: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """The divergence between the teacher's and the student's predictions."""
+    temperature: float = 1.0
+    """Softens both predictions."""
+    jsd_beta: float = 0.5
+    """The teacher's weight in the mixture of the jsd loss."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(given := [flag(name) for name in ("tokens", "steps", "epochs") if getattr(self, name)]) > 1:
+            raise ParedownError(f"{' and '.join(given)} each set the length of training. Give one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressOptions(DistillOptions, PruneOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(RunOptions):
+    max_new_tokens: int = 256
+    """Stop after this many tokens."""
+    temperature: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """Sample at this temperature. None or 0: always take the likeliest token."""
+    system: Annotated[str | None, arg(metavar="TEXT")] = None
+    """A system message."""
+    raw: bool = False
+    """Continue the prompt as plain text, without the chat template."""
+
+
+T = TypeVar("T", bound=Options)
+
+
+def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
+    known = [option.name for option in fields(kind)]
+    for key in keywords:
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise ParedownError(f"There is no option {key!r}. The nearest is {nearest!r}.")
+    return kind(**keywords)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(name: str, kind: Any, value: Any) -> Any:
+    """The value in its plain form: counts as integers, times as seconds, paths as strings."""
+    if kind is Sources:
+        values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value] if value else []
+        return [_path(name, source) for source in values]
+    if name == "output":
+        return _path(name, value)
+    if name in ("device", "keep_layers"):
+        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+    if name == "keep":
+        parse_size(value)
+    elif name == "max_time":
+        return parse_seconds(value, flag(name))
+    elif kind is Count:
+        return 0 if name == "own_tokens" and value in (0, "0") else parse_count(value, flag(name))
+    elif choices := _choices(kind):
+        _require(value in choices, name, value, f"one of {', '.join(choices)}")
+    elif name == "jsd_beta":
+        hint = "between 0 and 1; at either end the loss is zero, so use --loss forward_kl or reverse_kl there"
+        _require(isinstance(value, float) and 0 < value < 1, name, value, hint)
+    elif kind in (int, Number):
+        least = {"seed": 0, "seq_len": 8}.get(name, 1)
+        _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
+    elif name in ("temperature", "epochs", "learning_rate"):
+        greedy = name == "temperature" and kind is not float and value == 0
+        _require(greedy or (isinstance(value, int | float) and 0 < value < 1e9), name, value, "a number above 0")
+    return value
+
+
+def _choices(kind: Any) -> tuple[str, ...]:
+    return next((get_args(part) for part in (kind, *get_args(kind)) if get_origin(part) is Literal), ())
+
+
+def _path(name: str, value: Any) -> str:
+    _require(isinstance(value, str | os.PathLike) and value != "", name, repr(value)[:60], "a path or a name")
+    return os.fspath(value)
+
+
+def _require(holds: bool, name: str, value: Any, expected: str) -> None:
+    if not holds:
+        raise ParedownError(f"{flag(name)} {value} is not valid. It must be {expected}.")

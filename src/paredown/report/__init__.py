@@ -1,0 +1,1 @@
+"""Shows a record as a table, a page and a model card."""

@@ -1,0 +1,70 @@
+"""The only hooks. A tap reads or replaces what enters or leaves a module that the structure names."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str  # relative to the tapped module; "" is that module itself
+    side: Literal["input", "output"]
+
+
+Tap = Callable[[Tensor], Tensor | None]  # a returned tensor replaces the activation
+
+
+@contextmanager
+def tap(root: nn.Module, taps: Mapping[Site, Tap]) -> Iterator[None]:
+    """Call each function with the activation at its site, while the context is open."""
+    with ExitStack() as stack:
+        for site, function in taps.items():
+            module = root.get_submodule(site.module)
+            if site.side == "input":
+                stack.enter_context(module.register_forward_pre_hook(_on_first(function, position=0)))
+            else:
+                stack.enter_context(module.register_forward_hook(_on_first(function, position=1)))
+        yield
+
+
+@contextmanager
+def record(root: nn.Module, *sites: Site) -> Iterator[dict[Site, Tensor]]:
+    """A dictionary that holds the latest activation at each site."""
+    seen: dict[Site, Tensor] = {}
+
+    def keeper(site: Site) -> Tap:
+        return lambda activation: seen.__setitem__(site, activation)
+
+    with tap(root, {site: keeper(site) for site in sites}):
+        yield seen
+
+
+class _Reached(Exception):
+    pass
+
+
+def intercept(module: nn.Module, run: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Start `run`, stop it where it first calls `module`, and return that call's arguments."""
+    calls = []
+
+    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((args, kwargs))
+        raise _Reached
+
+    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+        run()
+    return calls[0]
+
+
+def _on_first(function: Tap, position: int) -> Callable[..., Any]:
+    def hook(_: nn.Module, *inputs_and_output: Any) -> Any:
+        value = inputs_and_output[position]
+        if isinstance(value, Tensor):
+            return function(value)
+        changed = function(value[0])
+        return None if changed is None else (changed, *value[1:])
+
+    return hook
