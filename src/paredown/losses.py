@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Head = Callable[[Tensor], Tensor]  # features (rows, hidden) -> logits (rows, classes)
+RowLoss = Callable[[Tensor, slice], Tensor]  # some rows, and which they are -> their losses
 
 
 def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
@@ -48,28 +49,40 @@ def draw(weights: Tensor, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(edges, points)[:, 0].clamp(max=weights.shape[-1] - 1)
 
 
-def chunks(features: Tensor) -> Iterator[slice]:
-    """Row ranges whose logits are cheap to hold: near the cache on a CPU, enough to fill a GPU."""
-    rows = 128 if features.device.type == "cpu" else 1024
-    return (slice(start, start + rows) for start in range(0, len(features), rows))
+def chunks(rows: Tensor, size: int | None = None) -> Iterator[slice]:
+    """Row ranges that are long enough for a fast matrix product, and whose logits are still cheap to hold."""
+    size = size or (128 if rows.is_cpu else 1024)
+    return (slice(start, start + size) for start in range(0, len(rows), size))
 
 
-def chunked_sum(features: Tensor, loss: Callable[[Tensor, slice], Tensor]) -> Tensor:
-    """The sum of `loss(features[rows], rows)` over all rows. The gradient reaches `features` only.
+def cached_rows(logits: Tensor) -> int:
+    """How many rows of logits to put through a softmax at once. On a CPU, staying in the cache is several times faster."""
+    return max(2, 400_000 // logits.shape[1]) if logits.is_cpu else len(logits)
 
-    Each chunk is differentiated at once, so its logits are freed before the next chunk and never recomputed.
+
+def output_loss(features: Tensor, head: Head, loss_for: Callable[[slice], RowLoss]) -> Tensor:
+    """The sum over rows of a loss on `head(features)`. The gradient reaches `features` only.
+
+    `loss_for(rows)` gives the loss of one chunk, as a function of some of its logits and of their place in the chunk.
     """
-    return _ChunkedSum.apply(features, loss, features.requires_grad and torch.is_grad_enabled())
+
+    def chunk_loss(chunk: Tensor, rows: slice) -> Tensor:
+        logits = head(chunk)
+        return _ChunkedSum.apply(logits, loss_for(rows), cached_rows(logits), logits.requires_grad)
+
+    return _ChunkedSum.apply(features, chunk_loss, None, features.requires_grad and torch.is_grad_enabled())
 
 
 class _ChunkedSum(torch.autograd.Function):
+    """Each chunk is differentiated at once, so what it allocates is freed before the next and never recomputed."""
+
     @staticmethod
-    def forward(ctx: Any, features: Tensor, loss: Callable[[Tensor, slice], Tensor], differentiate: bool) -> Tensor:
-        total = features.new_zeros((), dtype=torch.promote_types(features.dtype, torch.float32))
-        gradient = torch.empty_like(features)
-        for rows in chunks(features):
+    def forward(ctx: Any, inputs: Tensor, loss: RowLoss, size: int | None, differentiate: bool) -> Tensor:
+        total = inputs.new_zeros((), dtype=torch.promote_types(inputs.dtype, torch.float32))
+        gradient = torch.empty_like(inputs)
+        for rows in chunks(inputs, size):
             with torch.set_grad_enabled(differentiate):
-                chunk = features[rows].detach().requires_grad_(differentiate)
+                chunk = inputs[rows].detach().requires_grad_(differentiate)
                 value = loss(chunk, rows).sum()
             if differentiate:
                 gradient[rows] = torch.autograd.grad(value, chunk)[0]
@@ -78,5 +91,5 @@ class _ChunkedSum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0] * upstream[0], None, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * upstream[0], None, None, None

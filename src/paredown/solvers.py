@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_ROUNDS = 12  # more rounds measure no better
+_ROUNDS = 10  # more rounds measure no better
 
 
 def ridge_inverse(gram: Tensor, ridge: float) -> Tensor:

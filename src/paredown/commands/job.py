@@ -10,6 +10,7 @@ from paredown.checkpoint.saving import save
 from paredown.checkpoint.source import Result, Source
 from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, fit_memory, make_budget, time_forward
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
+from paredown.cpu import reusing_memory, strip_attention
 from paredown.data.corpus import divide, skipped
 from paredown.data.reading import read
 from paredown.data.samples import Encoder, describe
@@ -63,7 +64,7 @@ class Job:
 
     def run(self) -> Result:
         options = self.options
-        with self.delivery:
+        with self.delivery, reusing_memory():
             disk = self.parameters * self.base.dtype.itemsize * (2 if self.command == "compress" else 1)
             self.delivery.check_room(disk)
             self.models = {"original": self.source.model} | ({"student": self.student.model} if self.student else {})
@@ -72,10 +73,11 @@ class Job:
             self.budget = make_budget(options, self.source, self.corpus, self.hardware, pace)
             self._announce(disk)
             self._write()
-            if isinstance(options, PruneOptions):
-                self._prune(options)
-            if isinstance(options, DistillOptions):
-                self._distil(options)
+            with strip_attention(self.teacher):
+                if isinstance(options, PruneOptions):
+                    self._prune(options)
+                if isinstance(options, DistillOptions):
+                    self._distil(options)
             self.record["models"] = [describe_model(name, model) for name, model in self.models.items()]
             try:
                 self._evaluate()

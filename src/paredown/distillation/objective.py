@@ -1,11 +1,12 @@
 """Soft-label distillation."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paredown.losses import chunked_sum, divergence
+from paredown.losses import RowLoss, divergence, output_loss
 from paredown.options import DistillOptions
 from paredown.tasks import Batch, Task
 from paredown.training.objective import Objective, Phase
@@ -42,9 +43,15 @@ class Distillation(Objective):
             if phase is None:
                 self.validation_features[id(batch)] = taught
 
-        def loss(features: Tensor, rows: slice) -> Tensor:
-            logits, target = task.head(self.student)(features), task.head(teacher)(taught[rows])
-            logits, target = (x if x.shape[1] == self.classes else x[:, : self.classes] for x in (logits, target))
-            return divergence(logits, target, options.loss, options.temperature, options.jsd_beta)
+        def loss_for(rows: slice) -> RowLoss:
+            target = self._head(teacher, taught[rows])
+            return lambda logits, at: divergence(
+                logits, target[at], options.loss, options.temperature, options.jsd_beta
+            )
 
-        return {options.loss: chunked_sum(task.features(self.student, batch), loss)}
+        features = task.features(self.student, batch)
+        return {options.loss: output_loss(features, partial(self._head, self.student), loss_for)}
+
+    def _head(self, model: Any, features: Tensor) -> Tensor:
+        logits = self.task.head(model)(features)
+        return logits if logits.shape[1] == self.classes else logits[:, : self.classes]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paredown.checkpoint.source import Source
+from paredown.cpu import strip_attention
 from paredown.data.corpus import Corpus
 from paredown.data.samples import Sample, count_tokens, take
 from paredown.distillation.objective import Distillation
@@ -80,7 +81,8 @@ def recover(
             yield task.batches(update, hardware)
 
     stream, validation = corpus.endless(random.Random(options.seed)), task.batches(corpus.validation, hardware)
-    history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
+    with strip_attention(objective.student):
+        history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
     weights = {name: objective.student.get_parameter(name).detach() for name in trained}
     training = Training(options.loss, objective.learning_rate, sum(sizes), history)
     return cut_model(structure, Plan(), student, weights), training

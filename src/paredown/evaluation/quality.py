@@ -11,7 +11,7 @@ from torch import Tensor
 from paredown.data.samples import Encoder, Sample, count_tokens, describe
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
-from paredown.losses import chunks, forward_kl, log_probabilities
+from paredown.losses import cached_rows, chunks, forward_kl, log_probabilities
 from paredown.progress import Advance
 from paredown.tasks import Task
 
@@ -43,7 +43,9 @@ class Exam:
                     known.append(features)
                 for rows in chunks(features):
                     reference = None if first else self.task.head(self.reference)(known[number][rows])
-                    sums.update(self._sums(self.task.head(model)(features[rows]), reference, batch.labels[rows]))
+                    logits, labels = self.task.head(model)(features[rows]), batch.labels[rows]
+                    for at in chunks(logits, cached_rows(logits)):
+                        sums.update(self._sums(logits[at], None if reference is None else reference[at], labels[at]))
                 advance(batch.tokens)
             figures[name] = self._figures(sums, name)
         return {"perplexity": next(iter(figures.values()))["perplexity"], "quality": figures}

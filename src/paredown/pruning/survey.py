@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from paredown.calibration import product, token_weights
 from paredown.errors import ParedownError
-from paredown.losses import chunked_sum, draw, log_probabilities
+from paredown.losses import draw, output_loss
 from paredown.progress import Advance, unwatched
 from paredown.pruning.shapes import Candidate
 from paredown.structure import Structure, Tower
@@ -60,14 +61,14 @@ def survey(
     sensitivity = torch.zeros(depth, hidden, hidden)
     generator = torch.Generator().manual_seed(seed)
 
-    def sampled_loss(features: Tensor, _: slice) -> Tensor:
-        predicted = log_probabilities(task.head(model)(features))
-        return -predicted.gather(1, draw(predicted.detach().exp(), generator)[:, None])
+    def sampled_loss(logits: Tensor, _: slice) -> Tensor:
+        logits = logits.float()
+        return cross_entropy(logits, draw(logits.detach().softmax(-1), generator), reduction="none")
 
     for batch in batches:
         start = {entry: lambda stream: stream.detach().requires_grad_()}  # the weights need no gradient
         with torch.enable_grad(), tap(model, start), record(model, entry, *outputs, *actives) as seen:
-            loss = chunked_sum(task.features(model, batch), sampled_loss)
+            loss = output_loss(task.features(model, batch), task.head(model), lambda _: sampled_loss)
             found = torch.autograd.grad(loss, [seen[site] for site in outputs + actives])
         gradients = dict(zip(outputs + actives, found, strict=True))
         for block, (before, after, active) in enumerate(zip([entry, *outputs], outputs, actives, strict=False)):

@@ -1,0 +1,73 @@
+"""Two ways round the slow paths of a CPU. Neither changes what is computed."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+_STRIP, _LONGEST = 128, 1024  # the backward pass keeps the attention weights, whose size is quadratic
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Stop glibc from handing freed activations back to the kernel, only to fault them in again for the next batch."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)  # these two values are where glibc's own adjustment ends up
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def strip_attention(model: Any) -> Iterator[None]:
+    """Compute causal attention as plain matrix products, in a third of the time of torch's fused bf16 CPU kernel.
+
+    Scores are rounded as in transformers' eager attention. Reported figures are never measured this way.
+    """
+    before = model.config._attn_implementation
+    if model.device.type == "cpu" and before == "sdpa":
+        model.set_attn_implementation("paredown_strips")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(before)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    rows, heads, length, width = query.shape
+    plain = attention_mask is None and getattr(module, "is_causal", False) and not options.get("dropout")
+    if not plain or length != key.shape[2] or length > _LONGEST:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    group = heads // key.shape[1]
+    # (rows * kv_heads, positions * group, width): the queries that share a key head become rows of one product.
+    query = (query * options["scaling"]).unflatten(1, (-1, group)).transpose(2, 3).reshape(-1, length * group, width)
+    key, value = key.flatten(0, 1), value.flatten(0, 1)
+    future = query.new_full((_STRIP, _STRIP), -torch.inf).triu(1).repeat_interleave(group, 0)
+    outputs = []
+    for start, strip in zip(range(0, length, _STRIP), query.split(_STRIP * group, 1), strict=True):
+        end = min(start + _STRIP, length)  # later keys are hidden from the whole strip
+        scores = strip @ key[:, :end].mT.contiguous()
+        scores.detach()[:, :, start:] += future[: strip.shape[1], : end - start]
+        outputs.append(scores.softmax(-1) @ value[:, :end].contiguous())
+    output = torch.cat(outputs, 1).view(rows, -1, length, group, width)
+    return output.transpose(1, 2).reshape(rows, length, heads, width), None
+
+
+AttentionInterface.register("paredown_strips", _attend)
+AttentionMaskInterface.register("paredown_strips", sdpa_mask)
