@@ -7,6 +7,6 @@ result = paredown.compress("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%", ou
 
 from paredown.api import compress, distill, evaluate, generate, inspect, prune
 from paredown.errors import ParedownError
+from paredown.version import __version__
 
-__version__ = "0.1.0"
-__all__ = ["ParedownError", "compress", "distill", "evaluate", "generate", "inspect", "prune"]
+__all__ = ["ParedownError", "__version__", "compress", "distill", "evaluate", "generate", "inspect", "prune"]

@@ -58,7 +58,7 @@ def evaluate(*models: Any, tokenizer: Any = None, **options: Any) -> dict[str, A
     from paredown.commands.evaluate import evaluate
 
     listed = [model for given in models for model in (given if isinstance(given, list | tuple) else [given])]
-    with _without_library_bars():
+    with _running():
         return evaluate([_source(model, tokenizer) for model in listed], checked)
 
 
@@ -70,7 +70,7 @@ def inspect(model: Any, **options: Any) -> dict[str, Any]:
     checked = build(ShapeOptions, options)
     from paredown.commands.inspect import inspect
 
-    with _without_library_bars():
+    with _running():
         return inspect(_source(model), checked)
 
 
@@ -85,7 +85,7 @@ def generate(
     from paredown.commands.generate import generate
 
     pieces = []
-    with _without_library_bars():
+    with _running():
         for piece in generate(_source(model, tokenizer), prompt, checked):
             pieces.append(piece)
             if stream:
@@ -96,7 +96,7 @@ def generate(
 def _run_job(command: str, original: Any, student: Any, tokenizer: Any, options: JobOptions) -> Result:
     from paredown.commands.job import Job
 
-    with _without_library_bars():
+    with _running():
         pupil = None if student is None else _source(student, tokenizer)
         return Job(command, _source(original, tokenizer), pupil, options).run()
 
@@ -108,12 +108,15 @@ def _source(model: Any, tokenizer: Any = None) -> Source:
 
 
 @contextmanager
-def _without_library_bars() -> Iterator[None]:
-    """transformers draws a bar for every load and save, which would bury ours. Downloads keep theirs."""
+def _running() -> Iterator[None]:
     from transformers.utils.logging import set_tqdm_hook
 
+    from paredown.tuning import tuned
+
+    # transformers draws a bar for every load and save, which would bury ours. Downloads keep theirs.
     before = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
     try:
-        yield
+        with tuned():
+            yield
     finally:
         set_tqdm_hook(before)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import tyro
 from tyro.conf import FlagCreatePairsOff, OmitArgPrefixes, arg
 
-from paredown import __version__, api
+from paredown import api
 from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
@@ -21,6 +21,7 @@ from paredown.options import (
     ShapeOptions,
 )
 from paredown.report.terminal import printable, show_inspection, show_results
+from paredown.version import __version__
 
 Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
 Json = Annotated[bool, arg(help="Print the result as JSON.")]

@@ -56,7 +56,7 @@ def chunks(rows: Tensor, size: int | None = None) -> Iterator[slice]:
 
 
 def cached_rows(logits: Tensor) -> int:
-    """How many rows of logits to put through a softmax at once. On a CPU, staying in the cache is several times faster."""
+    """How many rows to put through a softmax at once. On a CPU, staying in the cache is several times faster."""
     return max(2, 400_000 // logits.shape[1]) if logits.is_cpu else len(logits)
 
 

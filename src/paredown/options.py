@@ -18,11 +18,7 @@ Number = Annotated[int | None, arg(metavar="INT")]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if value is not None or option.type is Sources:
-                object.__setattr__(self, option.name, _checked(option.name, option.type, value))
+    """Made through `build`, which checks each value and brings it into its plain form."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,11 +100,6 @@ class DistillOptions(JobOptions):
     jsd_beta: float = 0.5
     """The teacher's weight in the mixture of the jsd loss."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(given := [flag(name) for name in ("tokens", "steps", "epochs") if getattr(self, name)]) > 1:
-            raise ParedownError(f"{' and '.join(given)} each set the length of training. Give one of them.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(DistillOptions, PruneOptions):
@@ -131,12 +122,16 @@ T = TypeVar("T", bound=Options)
 
 
 def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
-    known = [option.name for option in fields(kind)]
+    """Options from keywords. None stands for an option that is left out."""
+    known = {option.name: option.type for option in fields(kind)}
     for key in keywords:
         if key not in known:
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
             raise ParedownError(f"There is no option {key!r}. The nearest is {nearest!r}.")
-    return kind(**keywords)
+    given = {key: _checked(key, known[key], value) for key, value in keywords.items() if value is not None}
+    if len(lengths := [flag(name) for name in ("tokens", "steps", "epochs") if name in given]) > 1:
+        raise ParedownError(f"{' and '.join(lengths)} each set the length of training. Give one of them.")
+    return kind(**given)
 
 
 def flag(name: str) -> str:
@@ -146,7 +141,7 @@ def flag(name: str) -> str:
 def _checked(name: str, kind: Any, value: Any) -> Any:
     """The value in its plain form: counts as integers, times as seconds, paths as strings."""
     if kind is Sources:
-        values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value] if value else []
+        values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
         return [_path(name, source) for source in values]
     if name == "output":
         return _path(name, value)

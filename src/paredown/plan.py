@@ -37,7 +37,7 @@ class Plan:
         return {name: values.pop() for name, values in sizes.items()}
 
     def kept(self, structure: Structure, dim: str, tower: Tower | None, block: int) -> list[int] | None:
-        per_block = tower is not None and structure.family.dims[dim].per_block
+        per_block = dim in structure.family.dims and structure.family.dims[dim].per_block
         return self.indices.get(block_key(tower, block, dim) if tower and per_block else dim)
 
     def to_json(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 A weight's shape is written in named dimensions: axes are separated by commas, `*` nests dimensions (outermost first)
 and `+` concatenates them. A query weight is "heads*head_dim, hidden"; a fused gate and up is "mlp+mlp, hidden".
+An axis that is never cut may be given as a number.
 """
 
 import copy
@@ -81,7 +82,7 @@ class Weight:
 
     @property
     def dims(self) -> set[str]:
-        return {dim for axis in self.axes for segment in axis for dim in segment}
+        return {dim for axis in self.axes for segment in axis for dim in segment if not dim.isdigit()}
 
 
 class Structure:
@@ -110,7 +111,7 @@ class Structure:
         return {field: attrgetter(field)(self.config) for field in fields}
 
     def size(self, dim: str) -> int:
-        return self.shape[self.family.dims[dim].field]
+        return int(dim) if dim.isdigit() else self.shape[self.family.dims[dim].field]
 
     def depth(self, tower: Tower) -> int:
         return self.shape[tower.depth]
@@ -160,7 +161,9 @@ class Structure:
 
     def _shape_of(self, weight: Weight, shape: Shape) -> tuple[int, ...]:
         sizes = {dim: shape.get(self.family.dims[dim].field, self.size(dim)) for dim in weight.dims}
-        return tuple(sum(math.prod(sizes[dim] for dim in segment) for segment in axis) for axis in weight.axes)
+        return tuple(
+            sum(math.prod(sizes.get(dim) or int(dim) for dim in part) for part in axis) for axis in weight.axes
+        )
 
     def _part_of(self, weight: Weight) -> str:
         if "vocab" in weight.dims:

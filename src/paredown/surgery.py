@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paredown.errors import ParedownError
 from paredown.plan import Plan
 from paredown.structure import Axis, Structure, Weight
 
@@ -38,9 +39,11 @@ def cut_model(structure: Structure, plan: Plan, model: Any, refitted: Mapping[st
     tensors |= {name: tensor.to(tensors[name]) for name, tensor in (refitted or {}).items()}
     config = structure.resized(plan.shape(structure), plan.layers)
     # A model that is built from its config has no stale layer index, head count or tie.
-    smaller = type(model).from_pretrained(
-        None, config=config, state_dict=cut(structure, plan, tensors), dtype=model.dtype
+    smaller, found = type(model).from_pretrained(
+        None, config=config, state_dict=cut(structure, plan, tensors), dtype=model.dtype, output_loading_info=True
     )
+    if strays := sorted({*found["unexpected_keys"], *found["missing_keys"]}):
+        raise ParedownError(f"The model's config and its tensors disagree about {strays[0]}. Make them agree first.")
     if model.can_generate():
         smaller.generation_config = copy.deepcopy(model.generation_config)
     return smaller

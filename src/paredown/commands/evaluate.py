@@ -7,7 +7,6 @@ from typing import Any
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Source
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
-from paredown.cpu import reusing_memory
 from paredown.data.corpus import OWN_TEXT, skipped, spread, unique_name
 from paredown.data.reading import read
 from paredown.data.samples import Encoder, Sample
@@ -35,7 +34,7 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     alike = all(source.tokenizer.get_vocab() == first.tokenizer.get_vocab() for source in sources[1:])
     if not alike:
         record["notes"].append("The tokenizers differ, so compare bits per byte. Perplexities are not comparable.")
-    with delivery, reusing_memory():
+    with delivery:
         reference = hardware.place(first.model)
         if not held_out:
             with progress.stage("Writing data", tokens) as advance:

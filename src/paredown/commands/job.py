@@ -10,7 +10,6 @@ from paredown.checkpoint.saving import save
 from paredown.checkpoint.source import Result, Source
 from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, fit_memory, make_budget, time_forward
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
-from paredown.cpu import reusing_memory, strip_attention
 from paredown.data.corpus import divide, skipped
 from paredown.data.reading import read
 from paredown.data.samples import Encoder, describe
@@ -26,6 +25,7 @@ from paredown.pruning.method import prune
 from paredown.pruning.shapes import candidates
 from paredown.report.card import model_card
 from paredown.sizes import format_bytes, format_count, format_seconds
+from paredown.tuning import strip_attention
 
 
 class Job:
@@ -64,7 +64,7 @@ class Job:
 
     def run(self) -> Result:
         options = self.options
-        with self.delivery, reusing_memory():
+        with self.delivery:
             disk = self.parameters * self.base.dtype.itemsize * (2 if self.command == "compress" else 1)
             self.delivery.check_room(disk)
             self.models = {"original": self.source.model} | ({"student": self.student.model} if self.student else {})

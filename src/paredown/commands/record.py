@@ -15,12 +15,13 @@ from paredown.hardware import Hardware, dtype_name
 from paredown.options import DataOptions, flag
 from paredown.report.page import render_page
 from paredown.structure import Structure
+from paredown.version import __version__
 
 FORMAT_VERSION = 1
 
 
 def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("paredown", "torch", "transformers")}
+    libraries = {name: version(name) for name in ("torch", "transformers")}
     return {
         "format_version": FORMAT_VERSION,
         "command": command,
@@ -29,7 +30,7 @@ def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[s
         "options": _public_options(options),
         "protocol": {"hardware": str(hardware), "dtype": dtype_name(hardware.dtype)},
         "data": {},
-        "versions": libraries | {"python": platform.python_version()},
+        "versions": {"paredown": __version__, **libraries, "python": platform.python_version()},
     }
 
 

@@ -1,6 +1,5 @@
 """A language model writes its own data."""
 
-import itertools
 import random
 from typing import Any
 
@@ -26,10 +25,12 @@ def write(
     limit = min(max(tokens // 96, _ANSWER_TOKENS[0]), _ANSWER_TOKENS[1], encoder.length // 2)
     samples: dict[Sample, None] = {}
     written = 0
-    while tokens - written > 0.1 * tokens:
-        rows = min(most_rows, max(8, round((tokens - written) / (0.8 * limit + 20))))
-        chosen = list(itertools.islice(documents, rows))
-        prompts = [encoder.prompt(document)[limit - encoder.length :] for document in chosen]
+    while tokens - written > 0.15 * tokens:
+        chosen, prompts, expected = [], [], float(written)
+        while len(prompts) < 8 or (len(prompts) < most_rows and expected < tokens):
+            chosen.append(next(documents))
+            prompts.append(encoder.prompt(chosen[-1])[limit - encoder.length :])
+            expected += len(prompts[-1]) + 0.85 * limit  # some answers end early
         answers: list[list[int]] = [[] for _ in prompts]
         for step in decode(model, prompts, ends, limit, _TEMPERATURE, rng.getrandbits(32)):
             for row, token in step.items():

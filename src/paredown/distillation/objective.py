@@ -13,7 +13,7 @@ from paredown.training.objective import Objective, Phase
 
 # A step of AdamW has the size of the learning rate, so the default follows the size of the weights. Those of published
 # models differ tenfold, which no fixed rate serves.
-_RATE_PER_WEIGHT = 3e-3
+_RATE_PER_WEIGHT = 1.2e-3
 
 
 class Distillation(Objective):

@@ -3,13 +3,12 @@
 import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from paredown.checkpoint.source import Source
-from paredown.cpu import strip_attention
 from paredown.data.corpus import Corpus
-from paredown.data.samples import Sample, count_tokens, take
+from paredown.data.samples import take
 from paredown.distillation.objective import Distillation
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
@@ -18,7 +17,9 @@ from paredown.plan import Plan
 from paredown.progress import Advance, unwatched
 from paredown.structure import Structure
 from paredown.surgery import cut_model
+from paredown.tasks import Batch, Task
 from paredown.training.fit import History, fit
+from paredown.tuning import strip_attention
 
 
 @dataclass(frozen=True)
@@ -70,19 +71,31 @@ def recover(
     heads = student.config.vocab_size, teacher.config.vocab_size
     classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
     objective = Distillation(hardware.place(student, trained), teacher, task, classes, options)
-    sizes: list[int] = []
+    sizes: list[int] = []  # tokens given up to each step
 
-    def updates(samples: Iterator[Sample]) -> Iterator[list[Any]]:
+    def updates(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
         given = 0
         for step in itertools.count(1):
-            update = take(samples, max(1, step * batch_tokens - given))  # what one step takes extra, the next spares
-            sizes.append(count_tokens(update))
-            given += sizes[-1]
-            yield task.batches(update, hardware)
+            update: list[Batch] = []
+            while not update or given < (step - 0.5) * batch_tokens:  # what one step takes extra, the next spares
+                update.append(next(batches))
+                given += update[-1].tokens
+            sizes.append(given)
+            yield update
 
-    stream, validation = corpus.endless(random.Random(options.seed)), task.batches(corpus.validation, hardware)
+    passes = replace(hardware, pass_tokens=min(hardware.pass_tokens, batch_tokens))
+    stream = _batches(corpus, task, passes, random.Random(options.seed))
+    validation = task.batches(corpus.validation, hardware)
     with strip_attention(objective.student):
         history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
     weights = {name: objective.student.get_parameter(name).detach() for name in trained}
-    training = Training(options.loss, objective.learning_rate, sum(sizes), history)
+    training = Training(options.loss, objective.learning_rate, sizes[-1], history)
     return cut_model(structure, Plan(), student, weights), training
+
+
+def _batches(corpus: Corpus, task: Task, hardware: Hardware, rng: random.Random) -> Iterator[Batch]:
+    """Many steps' samples are batched at once, so that each batch is full and has rows of like length."""
+    samples = corpus.endless(rng)
+    while True:
+        batches = task.batches(take(samples, 12 * hardware.pass_tokens), hardware)
+        yield from rng.sample(batches, len(batches))

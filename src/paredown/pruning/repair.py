@@ -18,10 +18,10 @@ from paredown.taps import Site, record
 from paredown.tasks import Batch, Task
 
 # Ridges, for as many tokens as there are neurons. They shrink in proportion as the tokens grow.
-_RIDGE = 0.5
-_DRIFT_RIDGE = 5.0
+_RIDGE = 0.7
+_DRIFT_RIDGE = 4.0
 # Later blocks correct drift too; a block that takes all of it on itself overfits.
-_DRIFT_SHARE = 0.5
+_DRIFT_SHARE = 0.6
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def narrow(
             gram, cross = _gather(block, spanned, branch, calls, original, pruned)
             name, key = f"{tower.prefix(number)}{branch.output}.weight", block_key(tower, number, branch.dim)
             weight = model.get_parameter(name).float()
-            share = 1.0 if number == layers[-1] else _DRIFT_SHARE
+            share = _DRIFT_SHARE if len(spanned) == 1 else 1.0
             weight = weight + share * ridge_regression(gram, cross, max(_DRIFT_RIDGE * scarcity, 0.01))
             metric = _metric(survey.sensitivity[number].to(weight))
             indices[key], weight = remove_columns(weight, gram, width, max(_RIDGE * scarcity, 0.003), metric)
@@ -107,5 +107,5 @@ def _finish(block: nn.Module, branch: Branch, tensors: dict[str, Tensor], prefix
 def _metric(sensitivity: Tensor) -> Tensor:
     """M such that |M e|^2 weighs an error e by its effect on the predictions, damped since tokens were few."""
     damped = sensitivity / sensitivity.diagonal().mean().clamp(min=1e-30)
-    damped.diagonal().add_(0.2)
+    damped.diagonal().add_(0.3)
     return torch.linalg.cholesky(damped).T

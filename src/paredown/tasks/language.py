@@ -23,7 +23,7 @@ class LanguageModelling:
         groups: list[list[Sample]] = []
         for sample in sorted(samples, key=len, reverse=True):
             width = len(groups[-1][0]) if groups else 0
-            fits = groups and width * (len(groups[-1]) + 1) <= hardware.pass_tokens
+            fits = groups and _padded(width) * (len(groups[-1]) + 1) <= hardware.pass_tokens
             # On a GPU, a further pass costs more than any padding.
             if fits and not (hardware.is_cpu and width - len(sample) > 64):
                 groups[-1].append(sample)
@@ -40,8 +40,12 @@ class LanguageModelling:
 
 def collate(samples: Sequence[Sample], device: torch.device) -> Batch:
     """Padding goes on the right, where causal attention never sees it, so the model needs no mask."""
-    width = -(-max(map(len, samples)) // _ALIGN) * _ALIGN
+    width = _padded(max(map(len, samples)))
     ids = torch.tensor([sample.ids + (0,) * (width - len(sample)) for sample in samples], device=device)
     scored = torch.tensor([s.scored[1:] + (False,) * (width + 1 - len(s)) for s in samples], device=device)
     real = torch.arange(width, device=device) < torch.tensor([len(s) for s in samples], device=device)[:, None]
     return Batch({"input_ids": ids}, real, scored, labels=ids.roll(-1, dims=1)[scored])
+
+
+def _padded(length: int) -> int:
+    return -(-length // _ALIGN) * _ALIGN

@@ -1,4 +1,4 @@
-"""Two ways round the slow paths of a CPU. Neither changes what is computed."""
+"""Ways round torch's slow paths. None changes what is computed."""
 
 import ctypes
 import platform
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -17,7 +18,16 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
+def tuned() -> Iterator[None]:
+    """The settings that every command runs under."""
+    # cuDNN's attention builds a plan for each new shape, and shapes change with every batch and every written token.
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+    with sdpa_kernel(kernels), _reusing_memory():
+        yield
+
+
+@contextmanager
+def _reusing_memory() -> Iterator[None]:
     """Stop glibc from handing freed activations back to the kernel, only to fault them in again for the next batch."""
     if platform.libc_ver()[0] != "glibc":
         yield

@@ -1,0 +1,71 @@
+import math
+
+import pytest
+import torch
+
+import paredown
+from paredown.losses import divergence, draw, output_loss
+
+TEACHER, STUDENT = [0.7, 0.2, 0.1], [0.2, 0.3, 0.5]
+
+
+def by_hand(name, temperature, beta):
+    p, q = ([x ** (1 / temperature) / sum(y ** (1 / temperature) for y in d) for x in d] for d in (TEACHER, STUDENT))
+    mixture = [beta * a + (1 - beta) * b for a, b in zip(p, q, strict=True)]
+
+    def kl(one, other):
+        return sum(a * math.log(a / b) for a, b in zip(one, other, strict=True))
+
+    values = {
+        "forward_kl": kl(p, q),
+        "reverse_kl": kl(q, p),
+        "jsd": beta * kl(p, mixture) + (1 - beta) * kl(q, mixture),
+    }
+    return values[name] * temperature**2
+
+
+@pytest.mark.parametrize("temperature", [1, 2])
+@pytest.mark.parametrize(("name", "beta"), [("forward_kl", 0.5), ("reverse_kl", 0.5), ("jsd", 0.5), ("jsd", 0.1)])
+def test_divergences_match_their_formulas(name, beta, temperature):
+    student, teacher = torch.tensor([STUDENT]).log() + 3, torch.tensor([TEACHER]).log() - 1
+    found = divergence(student, teacher, name, temperature, beta).item()
+    assert found == pytest.approx(by_hand(name, temperature, beta), rel=1e-5)
+
+
+@pytest.mark.parametrize("beta", [0, 1, 0.0, 1.0])
+def test_a_mixture_that_would_give_no_loss_is_refused(beta):
+    with pytest.raises(paredown.ParedownError, match="forward_kl or reverse_kl"):
+        paredown.distill("student", teacher="teacher", loss="jsd", jsd_beta=beta)
+
+
+@pytest.mark.parametrize("name", ["forward_kl", "reverse_kl", "jsd"])
+def test_the_chunked_loss_and_its_gradient_equal_the_plain_formula(name):
+    torch.manual_seed(0)
+    features = torch.randn(300, 8, dtype=torch.float64, requires_grad=True)
+    weight, teacher, seen = torch.randn(8, 9000).double(), torch.randn(300, 9000).double(), []
+
+    def head(rows):
+        seen.append(len(rows))
+        return 5 * torch.tanh(rows @ weight / 5)  # a soft cap, as some families have
+
+    def loss_for(rows):
+        return lambda logits, at: divergence(logits, teacher[rows][at], name, 2)
+
+    chunked = 0.3 * output_loss(features, head, loss_for)
+    assert max(seen) < sum(seen) == 300
+    plain = 0.3 * divergence(head(features), teacher, name, 2).sum()
+    torch.testing.assert_close(chunked, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, features) for loss in (chunked, plain)))
+
+
+def test_nearly_equal_half_precision_logits_give_a_small_true_divergence():
+    torch.manual_seed(0)
+    teacher = (5 * torch.randn(64, 5000)).bfloat16()
+    student = (teacher.float() + 0.05 * torch.randn(64, 5000)).bfloat16()
+    exact = divergence(student.double(), teacher.double())
+    torch.testing.assert_close(divergence(student, teacher).double(), exact, atol=1e-5, rtol=0.01)
+
+
+def test_draws_follow_their_weights():
+    drawn = draw(torch.tensor([[0.0, 3.0, 0.0, 1.0]]).expand(4000, 4), torch.Generator().manual_seed(0))
+    assert (drawn.bincount() / 4000).tolist() == pytest.approx([0, 0.75, 0, 0.25], abs=0.03)

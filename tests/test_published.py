@@ -1,0 +1,26 @@
+"""One short run on a real model."""
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from paredown.cli import main
+
+pytestmark = pytest.mark.hub
+
+
+def test_a_compressed_chat_model_still_answers_and_stops(tmp_path):
+    shortened = ["--calibration-tokens", "6k", "--own-tokens", "6k", "--eval-tokens", "512", "--steps", "6"]
+    main(["compress", "HuggingFaceTB/SmolLM2-135M-Instruct", "--keep", "90%", *shortened, "-o", str(tmp_path)])
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert 0.87 <= model.num_parameters() / 134_515_008 <= 0.90
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**inputs, max_new_tokens=200)[0, inputs["input_ids"].shape[1] :]
+    assert "Paris" in tokenizer.decode(answer)
+    assert answer[-1] == tokenizer.eos_token_id
+
+
+def test_a_model_that_the_hub_does_not_have_is_explained(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", "HuggingFaceTB/no-such-model"])
+    assert "HuggingFaceTB/no-such-model is no folder here" in capsys.readouterr().err

@@ -1,0 +1,110 @@
+"""Tiny models, a tokenizer and text, all built on the spot."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from paredown.data.samples import Sample
+from paredown.families import FAMILIES
+from paredown.hardware import choose_hardware
+from paredown.structure import Structure
+from paredown.tasks import TASKS
+
+TASK = TASKS["language"]
+CPU = choose_hardware("cpu", "float32")
+VOCAB = 320
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Keeps a whole job on a toy to a second or so.
+QUICK = {"seq_len": 64, "eval_tokens": 256, "own_tokens": 256, "quiet": True, "device": "cpu", "dtype": "float32"}
+
+_HOMES = {"cat": "garden", "dog": "yard", "fox": "forest", "owl": "barn", "bee": "meadow", "eel": "river"}
+
+
+def sentences(count, seed=0):
+    """Text with something to learn: each animal has its own home."""
+    rng = random.Random(seed)
+    animals = rng.choices(list(_HOMES), k=count)
+    verbs = rng.choices(["sleeps", "hides", "plays", "waits"], k=count)
+    return [
+        f"The {a} {v} in the {_HOMES[a]} on day {rng.randrange(1000)}." for a, v in zip(animals, verbs, strict=True)
+    ]
+
+
+def make_tokenizer(seed=0, template=TEMPLATE):
+    """Its pad token is its end token, as in many published models."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|end|>", "<|start|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(sentences(300, seed), trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+def make_llama(seed=0, **changes):
+    settings = {
+        "num_hidden_layers": 4,
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "intermediate_size": 128,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 256,
+        "tie_word_embeddings": True,
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**settings | changes)).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def teach(model, tokenizer, steps=150):
+    ids = torch.tensor(tokenizer("\n".join(sentences(3000)))["input_ids"])
+    rows = ids[: len(ids) // 64 * 64].view(-1, 64)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(steps):
+        batch = rows[torch.randint(len(rows), (8,))]
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def save(model, tokenizer, folder):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def structure_of(model):
+    return Structure(FAMILIES[model.config.model_type], model)
+
+
+def random_samples(lengths, seed=0):
+    rng = random.Random(seed)
+    return [Sample(tuple(rng.choices(range(VOCAB), k=length)), (True,) * length) for length in lengths]
+
+
+def random_ids(rows=2, length=12):
+    return torch.tensor([sample.ids for sample in random_samples([length] * rows)])
+
+
+def same_weights(one, other):
+    first, second = one.state_dict(), other.state_dict()
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
