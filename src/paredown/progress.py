@@ -43,7 +43,7 @@ class Progress:
             done, now = min(done + amount, total), time.monotonic()
             left = f"{format_seconds((now - start) * (total / done - 1))} left" if done else ""
             bars.update(task, completed=done, left=left)
-            if not live and now - logged >= _LOG_SECONDS:
+            if not live and done < total and now - logged >= _LOG_SECONDS:
                 logged = now
                 self.say(f"{title}: {done / total:.0%}, {left}")
 

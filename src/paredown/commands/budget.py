@@ -18,7 +18,7 @@ from paredown.sizes import format_bytes
 
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
-_WRITE, _CALIBRATE, _TRAIN, _SCORE = 3.0, 2.6, 3.8, 1.5
+_WRITE, _CALIBRATE, _TRAIN, _SCORE = 2.3, 2.4, 3.4, 1.8
 _OWN_PASSES = 2  # writing costs nearly as much as training, so the model's own text is read more than once
 _MOST_PASSES = 4
 _MOST_OWN = 20_000_000

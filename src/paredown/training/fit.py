@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 from paredown.progress import Advance, unwatched
 from paredown.training.objective import Objective, Phase
 
-_WARM_UP = 5  # steps at least; they also serve as the timing, since their rates do not depend on the schedule
+_WARM_UP = 8  # steps
 _VALIDATIONS = 4
 
 
@@ -36,14 +37,14 @@ def fit(
     deadline: float | None = None,
     advance: Advance = unwatched,
 ) -> History:
-    """Train for `steps`, or for as many as a short timing says will end by `deadline` (of `time.monotonic`).
+    """Train for `steps`, or for as many as the first steps' timing says will end by `deadline` (of `time.monotonic`).
 
     `updates` yields the batches of each step, and `advance` is told shares of the whole. Afterwards the objective
     holds the step that it keeps, in fp32.
     """
     phases = [_Optimised(phase, dtype) for phase in objective.phases()]
     history, best = History(steps), _Best([master for phase in phases for master in phase.masters])
-    clock = [time.monotonic()]
+    clock, shown = [time.monotonic()], 0.0
     best.offer(history, 0, _validate(objective, validation))
     clock.append(time.monotonic())
     for step in itertools.count(1):
@@ -57,15 +58,15 @@ def fit(
         objective.after_step(step, history.steps)
         history.losses.append(losses)
         clock.append(time.monotonic())
-        if deadline is not None and step == _WARM_UP:
+        if deadline is not None and step <= _held_until(history.steps):
             history.steps = min(steps, _affordable(clock, deadline))
-        if deadline is not None and _WARM_UP <= step < history.steps and clock[-1] > deadline:
+        elif deadline is not None and step < history.steps and clock[-1] > deadline:
             history.stopped = f"its time ran out at step {step}"
         last = step >= history.steps or history.stopped is not None
         if last or (step > _WARM_UP and step % math.ceil(history.steps / _VALIDATIONS) == 0):
             best.offer(history, step, _validate(objective, validation))
-        if step >= _WARM_UP:
-            advance((step if step == _WARM_UP else 1) / history.steps)
+        advance(step / history.steps - shown)
+        shown = step / history.steps
         if last:
             break
     if objective.keeps == "best" or len(history.losses) < step:
@@ -78,13 +79,15 @@ def fit(
 
 
 def learning_share(step: int, steps: int) -> float:
-    """A linear warm-up, then a cosine decay that stops just short of zero."""
-    warm_up = max(_WARM_UP, steps // 30)
-    if step <= _WARM_UP:
-        return step / _WARM_UP / 2
-    if step <= warm_up:
-        return (1 + (step - _WARM_UP) / (warm_up - _WARM_UP)) / 2
-    return (1 + math.cos(math.pi * (step - warm_up) / (steps + 1 - warm_up))) / 2
+    """A linear warm-up, the peak until a quarter is done, then a cosine decay that stops just short of zero."""
+    if step <= (held := _held_until(steps)):
+        return min(1.0, step / _WARM_UP)
+    return (1 + math.cos(math.pi * (step - held) / (steps + 1 - held))) / 2
+
+
+def _held_until(steps: int) -> int:
+    """Up to this step no rate depends on `steps`. So `steps` can still be timed, and given later it repeats the run."""
+    return max(_WARM_UP, steps // 4)
 
 
 class _Optimised:
@@ -152,7 +155,9 @@ def _total_counts(objective: Objective, batches: Sequence[Any]) -> Counter[str]:
 
 
 def _affordable(clock: list[float], deadline: float) -> int:
-    """`clock` was read at the start, after the first validation, and after each step so far."""
-    validation, _, *steps = (later - earlier for earlier, later in itertools.pairwise(clock))  # the first step is slow
-    left = deadline - clock[-1] - _VALIDATIONS * validation
-    return _WARM_UP + max(0, int(0.95 * left / (sum(steps) / len(steps))))
+    """Steps in all. `clock` was read at the start, after the first validation, and after each step so far."""
+    validation, *steps = (later - earlier for earlier, later in itertools.pairwise(clock))
+    left = deadline - clock[-1] - _VALIDATIONS * validation / 2  # the first also paid for warming up
+    made = len(steps)
+    affordable = made + max(0, int(0.97 * left / statistics.fmean(steps[made // 2 :])))
+    return affordable if made <= _WARM_UP else max(affordable, 4 * made)
