@@ -26,8 +26,9 @@ def read_text(source: str, split: str) -> str:
 
 def windows(text: str, tokenizer, count: int) -> torch.Tensor:
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    first = torch.tensor(tokenizer("")["input_ids"][:1], dtype=torch.long)  # the start token, if the model has one
     starts = torch.linspace(0, len(ids) - WINDOW, count, dtype=torch.float64).long()
-    return torch.stack([ids[start : start + WINDOW] for start in starts])
+    return torch.stack([torch.cat([first, ids[start : start + WINDOW - len(first)]]) for start in starts])
 
 
 @torch.no_grad()

@@ -44,7 +44,7 @@ def main() -> None:
     options = parser.parse_args()
 
     hardware, tokenizer = choose_hardware(), AutoTokenizer.from_pretrained(options.model)
-    tests = {Path(name).name: windows(read_text(name, "test"), tokenizer, options.windows) for name in options.test}
+    tests = {name: windows(read_text(name, "test"), tokenizer, options.windows) for name in options.test}
 
     def measure(folder: object, seconds: float) -> dict:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(hardware.device)
@@ -68,7 +68,7 @@ def main() -> None:
     print(
         f"{options.model} at {options.keep}, on {hardware}. Test columns: perplexity (share of the peer's excess loss)."
     )
-    print_table(list(tests), original, peers, ours)
+    print_table([Path(name).name for name in tests], original, peers, ours)
 
 
 def print_table(tests: list[str], original: dict, peers: dict, ours: dict) -> None:

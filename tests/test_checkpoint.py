@@ -103,6 +103,13 @@ def test_a_source_whose_config_miscounts_its_layers_is_refused(layers, kind, sou
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
+def test_a_source_that_claims_a_tie_that_it_lacks_is_refused(tokenizer, tmp_path):
+    folder = toys.save(toys.make_llama(tie_word_embeddings=False), tokenizer, tmp_path)
+    toys.make_llama().config.save_pretrained(folder)
+    with pytest.raises(ParedownError, match="tie_word_embeddings"):
+        paredown.prune(folder, keep="75%")
+
+
 def test_saving_refuses_a_tensor_that_a_reload_would_drop(source, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(source)
     model.model.layers[0].mlp.down_proj.bias = torch.nn.Parameter(torch.ones(32))

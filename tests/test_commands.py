@@ -1,11 +1,13 @@
 """The command line and the Python functions, as users call them."""
 
 import copy
+import itertools
 import json
 import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,8 +44,11 @@ def test_compress_needs_only_a_model_a_size_and_a_folder(here, capsys):
     assert sorted([*record["files"], "paredown.json"]) == sorted(path.name for path in (here / "small").iterdir())
 
 
-@pytest.mark.parametrize("bound", ["--max-time 4s", "--tokens 3k", "--epochs 0.1"])
-def test_the_recorded_command_repeats_the_run_exactly(here, bound, capsys):
+@pytest.mark.parametrize("bound", ["--max-time 5s", "--tokens 3k", "--epochs 0.1"])
+def test_the_recorded_command_repeats_the_run_exactly(here, bound, capsys, monkeypatch):
+    even_clock = SimpleNamespace(monotonic=itertools.count(0, 0.1).__next__)
+    for module in ("commands.job", "training.fit"):
+        monkeypatch.setattr(f"paredown.{module}.time", even_clock)
     run(f"compress toy --keep 60% --data animals.txt --eval-tokens 300 --seed 3 {bound} -o small --json --device cpu")
     repeat = json.loads(capsys.readouterr().out)["repeat"]
     first = (here / "small").rename(here / "first")
@@ -69,6 +74,7 @@ def test_the_recorded_command_repeats_the_run_exactly(here, bound, capsys):
         ("toy --keep 75% -o empty.txt/out", "cannot be written"),
         ("toy --keep 75% --seq-len 9999 -o out", "--seq-len 9999"),
         ("toy --keep 75% --steps 5 --tokens 1k -o out", "--tokens and --steps"),
+        ("toy --keep 75% --batch-tokens 8 -o out", "less than one sample"),
         ("toy --keep 75% --max-time soon -o out", "not a duration"),
         ("toy --keep 75% --device cuda:99 -o out", "--device cuda:99"),
     ],
@@ -142,9 +148,24 @@ def test_a_loaded_model_is_left_unchanged_and_shares_nothing_with_the_result(sou
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_a_result_without_a_folder_can_be_used_again(source, data):
-    pruned = paredown.prune(source, keep=0.5, data=data, **QUICK)
-    assert paredown.distill(pruned, teacher=source, steps=2, data=data, **QUICK).output is None
+def test_a_result_without_a_folder_can_be_used_again_and_keeps_its_licence(here, data):
+    (here / "toy" / "LICENSE").write_text("Terms.")
+    pruned = paredown.prune("toy", keep=0.5, data=data, **QUICK)
+    assert pruned.output is None
+    paredown.distill(pruned, teacher="toy", steps=2, data=data, output="out", **QUICK)
+    assert (here / "out" / "LICENSE").read_text() == "Terms."
+
+
+@pytest.mark.parametrize("chats", [True, False])
+def test_a_sharded_model_of_another_make_is_compressed_without_data(tmp_path, chats):
+    tokenizer, model = toys.make_sentencepiece(), toys.make_llama(max_position_embeddings=100, eos_token_id=None)
+    if not chats:
+        tokenizer.chat_template = tokenizer.eos_token = None
+    tokenizer.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size="100kB")
+    record = paredown.compress(tmp_path, keep="75%", steps=2, eval_tokens=300).record
+    assert record["notes"] == [note for note in record["notes"] if "failed" not in note]
+    assert record["models"][-1]["answers"][0]["prompt"].endswith("?") == chats
 
 
 def test_a_single_line_is_enough_data(source, tmp_path):

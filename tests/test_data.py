@@ -90,11 +90,11 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch):
 
     def load_dataset(*arguments, streaming):
         calls.append((*arguments, streaming))
-        return {"train": itertools.repeat({"text": "x" * 1_000_000}), "test": [{"text": "held out"}]}
+        return {"train": itertools.repeat({"text": "x" * 1_000_000}), "validation": [{"text": "held out"}]}
 
     monkeypatch.setattr("datasets.load_dataset", load_dataset)
-    assert "only the first" in read("owner/corpus:en", None).notes[0]
-    assert read("owner/corpus::test", None).documents == ["held out"]
+    assert "only the first" in read("owner/corpus:en", None).notes[-1]
+    assert read("owner/corpus", None, held_out=True).documents == ["held out"]
     assert calls == [("owner/corpus", "en", True), ("owner/corpus", None, True)]
 
 
@@ -138,6 +138,32 @@ def test_eval_data_that_is_the_training_data_is_refused(tokenizer, data):
     reading = read(str(data), None)
     with pytest.raises(ParedownError, match="also in --eval-data"):
         divide([reading], [reading], Encoder(tokenizer, 64), 200, 200, seed=0)
+
+
+def test_eval_data_that_is_a_part_of_a_training_file_is_taken_out_of_it(tokenizer):
+    lines = [f"{number}: {sentence}" for number, sentence in enumerate(toys.sentences(600))]
+    train, test = (Reading("a", ["\n".join(part)], []) for part in (lines, lines[217:301]))
+    corpus = divide([train], [test], Encoder(tokenizer, 4096), 200, 10**6, seed=0)
+    corpus.load(10**9)
+    seen = {line for s in (*corpus.user, *corpus.validation) for line in tokenizer.decode(s.ids).splitlines()}
+    assert seen == set(lines[:217] + lines[301:])
+    assert "also in --eval-data" in corpus.notes[0]
+
+
+def test_long_samples_can_be_asked_for(tokenizer):
+    corpus = divide([Reading("a", ["\n".join(toys.sentences(20_000))], [])], [], Encoder(tokenizer, 8192), 1, 1, seed=0)
+    corpus.load(1)
+    assert max(map(len, corpus.user)) == 8192
+
+
+def test_every_sample_and_prompt_has_exactly_one_start_token():
+    tokenizer = toys.make_sentencepiece()
+    encoder = Encoder(tokenizer, 40)
+    samples = encoder.encode([" ".join(toys.sentences(20)), CHAT])
+    for ids in [*(sample.ids for sample in samples), encoder.prompt("The"), encoder.prompt(CHAT[:1])]:
+        assert (ids[0], ids.count(tokenizer.bos_token_id)) == (tokenizer.bos_token_id, 1)
+    assert max(map(len, samples)) == 40
+    assert tokenizer.decode(collate(samples[-1:], CPU.device).labels).strip() == "Hello</s>"
 
 
 def test_text_without_line_breaks_or_spaces_is_divided_without_loss(tokenizer):

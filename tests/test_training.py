@@ -153,6 +153,8 @@ def test_a_teacher_with_another_tokenizer_is_refused(source, tmp_path):
     other = toys.save(toys.make_llama(), toys.make_tokenizer(seed=5), tmp_path)
     with pytest.raises(paredown.ParedownError, match="different tokenizers"):
         paredown.distill(other, teacher=source)
+    with pytest.raises(paredown.ParedownError, match="different tokenizers"):
+        paredown.distill(toys.make_llama(), tokenizer=toys.make_tokenizer(seed=5), teacher=source)
 
 
 @pytest.mark.parametrize(("bound", "tokens"), [({"tokens": "10k"}, 10_240), ({"steps": 3, "batch_tokens": 512}, 1536)])

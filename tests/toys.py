@@ -1,9 +1,10 @@
 """Tiny models, a tokenizer and text, all built on the spot."""
 
 import random
+import string
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from paredown.data.samples import Sample
@@ -50,6 +51,22 @@ def make_tokenizer(seed=0, template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
     )
+
+
+def make_sentencepiece():
+    """As Llama 2's: a start token, spaces that belong to the next word, and a template with no generation prompt."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    special = ["</s>", "<s>", "<unk>"]
+    trainer = trainers.BpeTrainer(vocab_size=200, special_tokens=special, initial_alphabet=list(string.printable))
+    tokenizer.train_from_iterator(sentences(300), trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    template = (
+        "<s>{% for m in messages %}"
+        "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
+    )
+    names = dict(zip(("eos_token", "bos_token", "unk_token"), special, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **names)
 
 
 def make_llama(seed=0, **changes):

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
     DataOptions,
@@ -59,7 +61,7 @@ def evaluate(*models: Any, tokenizer: Any = None, **options: Any) -> dict[str, A
 
     listed = [model for given in models for model in (given if isinstance(given, list | tuple) else [given])]
     with _running():
-        return evaluate([_source(model, tokenizer) for model in listed], checked)
+        return evaluate(_sources(listed, tokenizer), checked)
 
 
 def inspect(model: Any, **options: Any) -> dict[str, Any]:
@@ -97,8 +99,13 @@ def _run_job(command: str, original: Any, student: Any, tokenizer: Any, options:
     from paredown.commands.job import Job
 
     with _running():
-        pupil = None if student is None else _source(student, tokenizer)
-        return Job(command, _source(original, tokenizer), pupil, options).run()
+        source, *students = _sources([original] if student is None else [original, student], tokenizer)
+        return Job(command, source, students[0] if students else None, options).run()
+
+
+def _sources(models: list[Any], tokenizer: Any) -> list[Source]:
+    """Among several models, one that is named keeps its own tokenizer: it may well be a different one."""
+    return [_source(m, None if len(models) > 1 and isinstance(m, str | PathLike) else tokenizer) for m in models]
 
 
 def _source(model: Any, tokenizer: Any = None) -> Source:
@@ -109,6 +116,7 @@ def _source(model: Any, tokenizer: Any = None) -> Source:
 
 @contextmanager
 def _running() -> Iterator[None]:
+    from torch import OutOfMemoryError
     from transformers.utils.logging import set_tqdm_hook
 
     from paredown.tuning import tuned
@@ -118,5 +126,9 @@ def _running() -> Iterator[None]:
     try:
         with tuned():
             yield
+    except OutOfMemoryError as error:
+        explained = ParedownError("The device ran out of memory. Free it, or lower --seq-len or --calibration-tokens.")
+        explained.__notes__ = getattr(error, "__notes__", [])
+        raise explained from error
     finally:
         set_tqdm_hook(before)

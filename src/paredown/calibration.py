@@ -16,7 +16,6 @@ from paredown.tasks import Batch, Task
 class Call:
     """How the model calls its blocks on one batch."""
 
-    stream: Tensor  # as it enters the first block
     real: Tensor
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -25,13 +24,14 @@ class Call:
         return block(stream, *self.args, **self.kwargs)
 
 
-def enter(model: Any, first_block: nn.Module, task: Task, batches: Sequence[Batch]) -> list[Call]:
-    """Run each batch only as far as the first block, and keep the masks and positions that the model passes to it."""
-    calls = []
+def enter(model: Any, first_block: nn.Module, task: Task, batches: Sequence[Batch]) -> tuple[list[Call], list[Tensor]]:
+    """Run each batch as far as the first block: the masks and positions that the model passes to it, and the stream."""
+    calls, streams = [], []
     for batch in batches:
         (stream, *args), kwargs = intercept(first_block, partial(task.features, model, batch))
-        calls.append(Call(stream, batch.real, tuple(args), kwargs))
-    return calls
+        calls.append(Call(batch.real, tuple(args), kwargs))
+        streams.append(stream)
+    return calls, streams
 
 
 def token_weights(stream: Tensor, real: Tensor) -> Tensor:

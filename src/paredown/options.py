@@ -88,7 +88,7 @@ class DistillOptions(JobOptions):
     epochs: Annotated[float | None, arg(metavar="FLOAT")] = None
     """Train for this many passes over the data."""
     max_time: Annotated[str | float | None, arg(metavar="TIME")] = None
-    """Fit the whole command into this time: 90s, 10m, 2h. With no other bound: 8m, and more for large models."""
+    """Fit all stages into this time: 90s, 10m, 2h. With no other bound: 8m, and more for large models."""
     batch_tokens: Count = None
     """Tokens in one step."""
     learning_rate: Annotated[float | None, arg(metavar="FLOAT")] = None

@@ -21,8 +21,9 @@ from paredown.tasks import TASKS, Task
 
 # What travels unchanged from the source to every folder that is made from it.
 TOKENIZER_FILES = (
-    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.tiktoken"),
-    *("spiece.model", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "*.tiktoken"),
+    *("vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 OTHER_FILES = (
     *("generation_config.json", "*processor_config.json"),
@@ -94,8 +95,14 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if self.given_tokenizer is not None:
-            return self.given_tokenizer
+        tokenizer = self._read_tokenizer() if self.given_tokenizer is None else self.given_tokenizer
+        if tokenizer.vocab_size > (rows := self.structure.size("vocab")):
+            raise ParedownError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, but {self.name} knows {rows}. Use its own tokenizer."
+            )
+        return tokenizer
+
+    def _read_tokenizer(self) -> Any:
         if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES):
             fix = "Add its files to the folder" if self.given_model is None else "Pass it as tokenizer="
             raise ParedownError(f"{self.name} has no tokenizer. {fix}.")
@@ -110,7 +117,13 @@ class Source:
     @cached_property
     def model(self) -> Any:
         """In its stored precision. Never changed: all work is done on copies."""
-        return self.given_model or load_strictly(self.task, self.location, self.name)
+        model = self.given_model or load_strictly(self.task, self.location, self.name)
+        if self.structure.config.tie_word_embeddings and not Structure(self.structure.family, model).tied:
+            raise ParedownError(
+                f"The config of {self.name} ties its embeddings, but its weights hold two different ones. "
+                "Set tie_word_embeddings to false."
+            )
+        return model
 
 
 def load_strictly(task: Task, location: str | Path, name: str) -> Any:

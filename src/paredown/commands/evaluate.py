@@ -28,7 +28,7 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     encoder = Encoder(first.tokenizer, min(source.sample_length(options.seq_len) for source in sources))
     tokens, record = int(options.eval_tokens or 8192), new_record("eval", options, hardware)
     held_out: dict[str, list[Sample]] = {}
-    for reading in (read(name, options.column, split="test") for name in options.data):
+    for reading in (read(name, options.column, held_out=True) for name in options.data):
         held_out[unique_name(reading.name, held_out)] = spread(reading, encoder, tokens)
         record["notes"] += reading.notes
     alike = all(source.tokenizer.get_vocab() == first.tokenizer.get_vocab() for source in sources[1:])

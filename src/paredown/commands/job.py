@@ -8,8 +8,9 @@ from typing import Any
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.saving import save
 from paredown.checkpoint.source import Result, Source
-from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, fit_memory, make_budget, time_forward
+from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, make_budget
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
+from paredown.commands.resources import fit_memory, measure_pace
 from paredown.data.corpus import divide, skipped
 from paredown.data.reading import read
 from paredown.data.samples import Encoder, describe
@@ -27,12 +28,13 @@ from paredown.report.card import model_card
 from paredown.sizes import format_bytes, format_count, format_seconds
 from paredown.tuning import strip_attention
 
+_SAVING_SECONDS = 2e-8  # for each parameter, on a slow disk
+
 
 class Job:
     """Creating one makes every check that needs no weights. `run` does the work."""
 
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
-        self.started = time.monotonic()
         self.command, self.source, self.student, self.options = command, source, student, options
         self.base = student or source  # whose tokenizer and licence the output takes
         inputs = [source.location, self.base.location, *options.data, *options.eval_data]
@@ -48,11 +50,15 @@ class Job:
         if options.own_tokens == 0 and not options.data:
             raise ParedownError("--own-tokens 0 leaves nothing to learn from. Give --data, or leave it out.")
         length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
+        if isinstance(options, DistillOptions) and int(options.batch_tokens or length) < length:
+            raise ParedownError(
+                f"--batch-tokens {options.batch_tokens} is less than one sample. Lower --seq-len {length}."
+            )
         self.encoder = Encoder(self.base.tokenizer, length)
         characters = 6 * int(options.tokens or 0) if isinstance(options, DistillOptions) else 0
         self.corpus = divide(
             [read(name, options.column, characters) for name in options.data],
-            [read(name, options.column, split="test") for name in options.eval_data],
+            [read(name, options.column, held_out=True) for name in options.eval_data],
             self.encoder,
             default_eval_tokens(options, hardware),
             VALIDATION_TOKENS * 3 // 4,
@@ -68,9 +74,10 @@ class Job:
             disk = self.parameters * self.base.dtype.itemsize * (2 if self.command == "compress" else 1)
             self.delivery.check_room(disk)
             self.models = {"original": self.source.model} | ({"student": self.student.model} if self.student else {})
+            self.started = time.monotonic()  # a slow download must not shorten training
             self.teacher = self.hardware.place(self.source.model)
-            pace = time_forward(self.teacher, self.source, self.hardware)
-            self.budget = make_budget(options, self.source, self.corpus, self.hardware, pace)
+            pace = measure_pace(self.teacher, self.source, self.hardware)
+            self.budget = make_budget(options, self.source, self.corpus, self.hardware, pace, self.encoder.length)
             self._announce(disk)
             self._write()
             with strip_attention(self.teacher):
@@ -84,7 +91,9 @@ class Job:
             except Exception as error:  # the model is verified, and too costly to lose over a measurement
                 self.record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
             self._deliver()
-        return Result([*self.models.values()][-1], self.base.tokenizer, self.record, self.delivery.output)
+        model = [*self.models.values()][-1]
+        model.name_or_path = str(self.delivery.output or self.base.location)  # where its licence can still be found
+        return Result(model, self.base.tokenizer, self.record, self.delivery.output)
 
     def _announce(self, disk: int) -> None:
         total, say = self.source.structure.count(), self.progress.say
@@ -102,7 +111,7 @@ class Job:
         if (budget := self.budget).written:
             with self.progress.stage("Writing data", budget.written) as advance:
                 own = write(self.teacher, self.encoder, budget.written, self.hardware, self.options.seed, advance)
-            self.corpus.add_own(own, budget.own_held_out, budget.own_validation)
+            self.corpus.add_own(own, budget.own_held_out, budget.own_validation, learn=budget.own > 0)
 
     def _prune(self, options: PruneOptions) -> None:
         samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed))
@@ -118,6 +127,7 @@ class Job:
 
     def _distil(self, options: DistillOptions) -> None:
         budget, self.record["data"]["validation"] = self.budget, describe(self.corpus.validation)
+        closing = budget.stages["evaluate"][1] + self.parameters * _SAVING_SECONDS
         with self.progress.stage("Distilling", 1.0) as advance:
             model, training = recover(
                 [*self.models.values()][-1],
@@ -128,18 +138,20 @@ class Job:
                 self.hardware,
                 steps=budget.most_steps,
                 batch_tokens=budget.batch_tokens,
-                deadline=self.started + budget.max_time - budget.closing_seconds if budget.max_time else None,
+                deadline=self.started + budget.max_time - closing if budget.max_time else None,
                 advance=advance,
             )
         self.record["training"] = asdict(training)
         self.record["notes"] += training.notes()
+        if training.tokens < budget.training / 3 and not training.history.stopped:
+            self.record["notes"].append(f"Time allowed only {training.tokens} tokens of training. Raise --max-time.")
         self.models["recovered"] = save(model, self.base, self.delivery.staging)
         self.delivery.finished.append(self.delivery.staging)
 
     def _evaluate(self) -> None:
         exam = Exam(self.corpus.held_out, self.source.task, self.base.tokenizer, self.hardware)
         self.record["protocol"] |= {"seq_len": self.encoder.length, "held_out": exam.describe()}
-        limit = min(96 if isinstance(self.options, DistillOptions) else 32, self.encoder.length)
+        limit = min(self.budget.answer_tokens, self.encoder.length)
         with self.progress.stage("Evaluating", exam.tokens * len(self.models)) as advance:
             for entry, (name, stored) in zip(self.record["models"], self.models.items(), strict=True):
                 model = self.teacher if name == "original" else self.hardware.place(stored)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from paredown.data.overlap import Overlap
 from paredown.data.reading import Reading, length
 from paredown.data.samples import Document, Encoder, Sample, count_tokens, take
 from paredown.errors import ParedownError
@@ -14,7 +15,7 @@ from paredown.errors import ParedownError
 OWN_TEXT = "the model's own text"
 OWN_SHARE = 0.2  # of a mix, at least: it keeps alive the abilities that the user's data does not exercise
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
-_PASSAGE = 8000  # characters: text is held out in pieces of this size
+_PASSAGE = 8000  # characters: text is held out in pieces of this size, or larger for longer samples
 _HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each
 
 
@@ -37,13 +38,13 @@ class Corpus:
             loaded += count_tokens(more)
         return loaded
 
-    def add_own(self, samples: list[Sample], eval_tokens: int, validation_tokens: int) -> None:
+    def add_own(self, samples: list[Sample], eval_tokens: int, validation_tokens: int, learn: bool) -> None:
         if held_out := take(samples[: len(samples) // 2], eval_tokens):
             self.held_out[OWN_TEXT] = held_out
         samples = samples[len(held_out) :]
         validation = take(samples[: len(samples) // 2], validation_tokens)
         self.validation += validation
-        self.own = samples[len(validation) :]
+        self.own = samples[len(validation) :] if learn else []
 
     def calibration(self, tokens: int, rng: random.Random) -> list[Sample]:
         """About `tokens` tokens without repeats. The model's own make up for any that the user's lack."""
@@ -84,13 +85,15 @@ def divide(
     corpus, rng = Corpus(), random.Random(seed)
     for reading in eval_data:
         corpus.held_out[unique_name(reading.name, corpus.held_out)] = spread(reading, encoder, eval_tokens)
-    held = {piece for reading in eval_data for piece in _passages(reading.documents)}
-    taken, streams = set(held), []
+    overlap = Overlap(document for reading in eval_data for document in reading.documents)
+    taken: set[Document] = set()
+    streams = []
     for reading in data:
-        pieces = set(_passages(reading.documents))
-        if pieces <= held:
+        if not (documents := overlap.remove(reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
-        if not (pieces := pieces - taken):
+        if removed := sum(map(length, reading.documents)) - sum(map(length, documents)):
+            corpus.notes.append(f"{reading.name}: {removed:,} characters that are also in --eval-data were not used.")
+        if not (pieces := set(_passages(documents, encoder.length)) - taken):
             continue
         taken |= pieces
         # The order depends on the text alone, so every command holds out the same passages whatever its seed.
@@ -162,9 +165,9 @@ def _encoded(documents: Iterable[Document], encoder: Encoder) -> Iterator[Sample
     return (sample for document in documents for sample in encoder.encode([document]))
 
 
-def _passages(documents: Sequence[Document]) -> Iterator[Document]:
+def _passages(documents: Sequence[Document], sample_length: int) -> Iterator[Document]:
     """Long texts in pieces that end with a line or else a word; a small source in smaller pieces."""
-    size = min(_PASSAGE, max(200, sum(map(length, documents)) // 20))
+    size = min(_PASSAGE * max(1, sample_length // 512), max(200, sum(map(length, documents)) // 20))
     piece = re.compile(
         rf".{{1,{size}}}\Z|.{{{size // 2},{size}}}\n|.{{{size // 2},{size}}}(?= )|.{{{size}}}", re.DOTALL
     )

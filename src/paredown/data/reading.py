@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Reading:
     notes: list[str]  # on whatever was left out
 
 
-def read(source: str, column: str | None, characters: int = 0, split: str = "train") -> Reading:
+def read(source: str, column: str | None, characters: int = 0, held_out: bool = False) -> Reading:
     """The documents of one source. Reading stops at a limit, which `characters` can raise."""
     path = Path(source).expanduser()
     notes: list[str] = []
@@ -37,7 +38,7 @@ def read(source: str, column: str | None, characters: int = 0, split: str = "tra
         limit = max(characters, _MOST_LOCAL) // len(files)
         streams = [_file_rows(file) for file in files]
     elif _HUB_NAME.fullmatch(source) and _reader(path) is None and not path.parent.is_dir():
-        limit, streams = max(characters, _MOST_STREAMED), [_hub_rows(source, split)]
+        limit, streams = max(characters, _MOST_STREAMED), [_hub_rows(source, held_out, notes)]
     else:
         raise ParedownError(f"The data {source} does not exist. Give a file, a folder or a hub data set (owner/name).")
     documents, empty, cut_short = [], 0, False
@@ -69,7 +70,8 @@ def length(document: Document) -> int:
 def public_name(source: str) -> str:
     """How a path appears in files that may be shared: without the folders that lead to it on this machine."""
     path = Path(source)
-    return path.resolve().name if path.is_absolute() or source.startswith(("~", ".")) else source
+    outside = path.is_absolute() or source.startswith("~") or ".." in path.parts
+    return Path(os.path.normpath(path)).name if outside else source
 
 
 def _files(path: Path, notes: list[str]) -> list[Path]:
@@ -167,7 +169,7 @@ def _parquet(path: Path) -> Rows:
         yield f"{path}, row {number}", row
 
 
-def _hub_rows(source: str, split: str) -> Rows:
+def _hub_rows(source: str, held_out: bool, notes: list[str]) -> Rows:
     import datasets
 
     name, config, chosen = [*source.split(":"), "", ""][:3]
@@ -175,7 +177,11 @@ def _hub_rows(source: str, split: str) -> Rows:
         splits = datasets.load_dataset(name, config or None, streaming=True)
         if chosen and chosen not in splits:
             raise ValueError(f"it has the splits {', '.join(splits)}")
-        for number, row in enumerate(splits[chosen or (split if split in splits else next(iter(splits)))], 1):
+        if not chosen:
+            preferred = ("test", "validation", "dev") if held_out else ("train",)
+            chosen = next(split for split in (*preferred, *splits) if split in splits)
+            notes.append(f"the split {chosen!r} was read")
+        for number, row in enumerate(splits[chosen], 1):
             yield f"{source}, row {number}", row
     except ParedownError:
         raise

@@ -20,21 +20,22 @@ def write(
     rng, tokenizer = random.Random(seed), encoder.tokenizer
     documents = seeds(rng, _words(tokenizer, rng), chat=bool(tokenizer.chat_template))
     ends = end_tokens(model, tokenizer)
-    most_rows = _most_rows(model, hardware)
+    rows = most_rows(model.config, hardware)
     # A step costs much the same for few rows as for many, so a small order is written in many short samples.
     limit = min(max(tokens // 96, _ANSWER_TOKENS[0]), _ANSWER_TOKENS[1], encoder.length // 2)
     samples: dict[Sample, None] = {}
     written = 0
     while tokens - written > 0.15 * tokens:
-        chosen, prompts, expected = [], [], float(written)
-        while len(prompts) < 8 or (len(prompts) < most_rows and expected < tokens):
+        prompts: list[list[int]] = []
+        chosen, expected = [], float(written)
+        while len(prompts) < 8 or (len(prompts) < rows and expected < tokens):
             chosen.append(next(documents))
             prompts.append(encoder.prompt(chosen[-1])[limit - encoder.length :])
             expected += len(prompts[-1]) + 0.85 * limit  # some answers end early
         answers: list[list[int]] = [[] for _ in prompts]
         for step in decode(model, prompts, ends, limit, _TEMPERATURE, rng.getrandbits(32)):
+            advance(len(step) if answers[0] else len(step) + sum(map(len, prompts)))
             for row, token in step.items():
-                advance(1 if answers[row] else 1 + len(prompts[row]))
                 answers[row].append(token)
         batch = [
             Sample((*prompt, *answer), (isinstance(document, str),) * len(prompt) + (True,) * len(answer))
@@ -55,12 +56,8 @@ def _words(tokenizer: Any, rng: random.Random) -> list[str]:
     return [word for word in spaced + unspaced if word.isalpha()]
 
 
-def _most_rows(model: Any, hardware: Hardware) -> int:
-    """As many rows as keep the device busy, with a cache of at most a tenth of its memory."""
-    room = hardware.memory() // 10 // (cache_bytes(model.config, hardware) * (_ANSWER_TOKENS[1] + 64))
+def most_rows(config: Any, hardware: Hardware) -> int:
+    """As many rows as keep the device busy, with a cache of at most a fifth of its memory."""
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * hardware.dtype.itemsize
+    room = hardware.memory() // 5 // (per_token * (_ANSWER_TOKENS[1] + 64))
     return max(8, min(192 if hardware.is_cpu else 1024, room))
-
-
-def cache_bytes(config: Any, hardware: Hardware) -> int:
-    """Keys and values of one token."""
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * hardware.dtype.itemsize

@@ -42,8 +42,8 @@ def narrow(
     neurons and layers that went earlier. Each kept MLP learns to cancel a part of it.
     """
     branch, blocks = tower.branch("mlp"), structure.blocks(model, tower)
-    calls = enter(model, blocks[0], task, batches)
-    original, pruned = [call.stream for call in calls], [call.stream for call in calls]
+    calls, original = enter(model, blocks[0], task, batches)
+    pruned = list(original)
     scarcity = structure.size(branch.dim) / sum(batch.tokens for batch in batches)
     indices, refitted = {}, {}
     for number, block in enumerate(blocks):

@@ -61,7 +61,7 @@ def fit(
         if deadline is not None and step <= _held_until(history.steps):
             history.steps = min(steps, _affordable(clock, deadline))
         elif deadline is not None and step < history.steps and clock[-1] > deadline:
-            history.stopped = f"its time ran out at step {step}"
+            history.stopped = f"its time ran out at step {step}, so the recorded command will train a little longer"
         last = step >= history.steps or history.stopped is not None
         if last or (step > _WARM_UP and step % math.ceil(history.steps / _VALIDATIONS) == 0):
             best.offer(history, step, _validate(objective, validation))
