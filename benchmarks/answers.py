@@ -1,6 +1,6 @@
 """Asks chat models simple questions through plain transformers, and counts the answers that are right and that stop.
 
-    python benchmarks/answers.py HuggingFaceTB/SmolLM2-135M-Instruct small
+python benchmarks/answers.py HuggingFaceTB/SmolLM2-135M-Instruct small
 """
 
 import argparse

@@ -174,11 +174,11 @@ def test_text_without_line_breaks_or_spaces_is_divided_without_loss(tokenizer):
     assert "".join(sorted(pieces, key=text.index)) == text
 
 
-def test_a_fifth_of_training_is_the_models_own_text(tokenizer, data):
+def test_a_sixth_of_training_is_the_models_own_text(tokenizer, data):
     corpus = divide([read(str(data), None)], [], Encoder(tokenizer, 64), 200, 200, seed=0)
     corpus.own = toys.random_samples([30] * 20)
     stream = take(corpus.endless(random.Random(0)), 100_000)
-    assert count_tokens(s for s in stream if s in corpus.own) == pytest.approx(20_000, rel=0.01)
+    assert count_tokens(s for s in stream if s in corpus.own) == pytest.approx(100_000 / 6, rel=0.01)
 
 
 def test_batched_decoding_equals_transformers_one_prompt_at_a_time():
@@ -200,9 +200,21 @@ def test_the_model_writes_chats_and_texts_repeatably(tokenizer):
     assert samples == write(model, encoder, 4000, CPU, seed=0) != write(model, encoder, 4000, CPU, seed=1)
 
 
+def test_the_model_finishes_the_questions_that_it_then_answers(tokenizer, monkeypatch):
+    def always_why(model, prompts, ends, limit, *sampling):
+        for token in tokenizer(" and why? No")["input_ids"]:
+            yield dict.fromkeys(range(len(prompts)), token)
+
+    monkeypatch.setattr("paredown.data.writing.decode", always_why)
+    samples = write(toys.make_llama(), Encoder(tokenizer, 256), 4000, CPU, seed=0)
+    texts = [tokenizer.decode(sample.ids) for sample in samples if sample.own_chat]
+    assert sum(" and why?<|end|>" in text for text in texts) > len(texts) / 3
+    assert not any("quiz" in text for text in texts)
+
+
 def test_the_prompts_of_the_report_are_never_trained_on():
     prompts = {
-        p if isinstance(p, str) else p[0][1] for p in itertools.islice(seeds(random.Random(0), [], True), 50_000)
+        p if isinstance(p, str) else p[0][1] for p in itertools.islice(seeds(random.Random(0), [], [], True), 50_000)
     }
     assert len(prompts) > 5000
     assert not prompts & {*QUESTIONS, *OPENINGS}

@@ -13,11 +13,13 @@ def test_a_compressed_chat_model_still_answers_and_stops(tmp_path):
     main(["compress", "HuggingFaceTB/SmolLM2-135M-Instruct", "--keep", "90%", *shortened, "-o", str(tmp_path)])
     model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     assert 0.87 <= model.num_parameters() / 134_515_008 <= 0.90
-    chat = [{"role": "user", "content": "What is the capital of France?"}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    answer = model.generate(**inputs, max_new_tokens=200)[0, inputs["input_ids"].shape[1] :]
-    assert "Paris" in tokenizer.decode(answer)
-    assert answer[-1] == tokenizer.eos_token_id
+    questions = ["What is the capital of France?", "Hello!", "Who are you?", "What is 2 plus 2?", "Thank you."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    tokenizer.padding_side = "left"
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    answers = model.generate(**inputs, max_new_tokens=100)[:, inputs["input_ids"].shape[1] :]
+    assert "Paris" in tokenizer.decode(answers[0])
+    assert (answers == tokenizer.eos_token_id).any(1).sum() >= 2
 
 
 def test_a_model_that_the_hub_does_not_have_is_explained(capsys):

@@ -9,7 +9,9 @@ from toys import CPU, QUICK, TASK
 from transformers import AutoModelForCausalLM
 
 import paredown
+from paredown.data.samples import Sample
 from paredown.distillation.objective import Distillation
+from paredown.distillation.steering import shifts
 from paredown.options import DistillOptions
 from paredown.tasks import Batch
 from paredown.tasks.language import collate
@@ -52,6 +54,30 @@ def test_padding_changes_neither_loss_nor_gradient():
     )
     padded = Batch({"input_ids": ids}, real, scored, batch.labels)
     torch.testing.assert_close(one_step([padded]), one_step([batch]), atol=1e-6, rtol=1e-3)
+
+
+def test_steering_shifts_repeats_and_the_end_in_the_models_own_answers_only():
+    ids, scored = (5, 6, 7, 5, 6, 7, 5, 6, 9, 0), (False,) * 3 + (True,) * 7
+    found = shifts([Sample(ids, scored), Sample(ids, scored, own_chat=True)], ends={0}, strength=0.5)
+    logits = torch.cat([found.apply(torch.zeros(7, 10), slice(start, start + 7)) for start in (0, 7)])
+    expected = torch.zeros(14, 10)
+    expected[8:, 0] = 1  # an answer may not end before it has begun
+    expected[12, 7] = -2  # after the answer's second "5 6"; the prompt's does not count
+    assert torch.equal(logits, expected)
+
+
+def test_steering_makes_a_damaged_student_end_its_answers_sooner(tokenizer):
+    teacher, student = toys.make_llama(initializer_range=0.2), toys.make_llama(seed=1, initializer_range=0.2)
+    options = QUICK | {"teacher": teacher, "tokenizer": tokenizer, "steps": 30, "own_tokens": "6k", "seq_len": 128}
+    plain, steered = (paredown.distill(student, anti_loop=x, learning_rate=3e-3, **options) for x in (0, 2))
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "The cat sleeps in the garden."}]
+    ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
+    before, after = (result.model(ids).logits[0, -9:].softmax(-1)[:, 0].mean() for result in (plain, steered))
+    assert after > 2 * before
+
+
+def test_a_student_that_equals_its_teacher_is_not_steered(source):
+    assert paredown.distill(source, teacher=source, steps=1, **QUICK).record["training"]["anti_loop"] == 0
 
 
 class Quadratic(Objective):

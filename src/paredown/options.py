@@ -99,6 +99,8 @@ class DistillOptions(JobOptions):
     """Softens both predictions."""
     jsd_beta: float = 0.5
     """The teacher's weight in the mixture of the jsd loss."""
+    anti_loop: float = 1.0
+    """How strongly to steer chat answers away from repeating and towards ending. 0 matches the teacher exactly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,9 +163,10 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     elif kind in (int, Number):
         least = {"seed": 0, "seq_len": 8}.get(name, 1)
         _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
-    elif name in ("temperature", "epochs", "learning_rate"):
-        greedy = name == "temperature" and kind is not float and value == 0
-        _require(greedy or (isinstance(value, int | float) and 0 < value < 1e9), name, value, "a number above 0")
+    elif name in ("temperature", "epochs", "learning_rate", "anti_loop"):
+        may_be_zero = name == "anti_loop" or (name == "temperature" and kind is not float)  # generation's is optional
+        valid = isinstance(value, int | float) and (0 < value < 1e9 or (may_be_zero and value == 0))
+        _require(valid, name, value, "a number, 0 or more" if may_be_zero else "a number above 0")
     return value
 
 

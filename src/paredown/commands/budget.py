@@ -42,7 +42,7 @@ class Budget:
     def stages(self) -> dict[str, tuple[int, float]]:
         """(tokens, seconds) by stage."""
         token, least = self.pace.token, self.pace.least
-        writing_steps = max(64, 1.3 * self.written / self.writing_rows)  # rows that end early leave their batch
+        writing_steps = max(80, 1.5 * self.written / self.writing_rows)  # rows that end early leave their batch
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
             "prune": (self.calibration, self.calibration * _CALIBRATE * token),
@@ -54,7 +54,7 @@ class Budget:
     @property
     def answer_tokens(self) -> int:
         """The length of the report's sample answers."""
-        return 96 if self.training else 32
+        return 96 if self.training else 24
 
     @property
     def seconds(self) -> float:

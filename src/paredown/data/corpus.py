@@ -13,7 +13,7 @@ from paredown.data.samples import Document, Encoder, Sample, count_tokens, take
 from paredown.errors import ParedownError
 
 OWN_TEXT = "the model's own text"
-OWN_SHARE = 0.2  # of a mix, at least: it keeps alive the abilities that the user's data does not exercise
+OWN_SHARE = 1 / 6  # of a mix, at least: it keeps alive the abilities that the user's data does not exercise
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
 _PASSAGE = 8000  # characters: text is held out in pieces of this size, or larger for longer samples
 _HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each

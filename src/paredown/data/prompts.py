@@ -44,22 +44,23 @@ _JOBS = _entries("""reverses a string | sorts a list | counts the words in a fil
     computes an average | validates an email address | reads a CSV file | retries a failed request | multiplies
     matrices""")
 
-_REQUESTS = _entries("""Explain {topic} in simple terms. | Tell me about {topic}. | Describe {topic} in one sentence. |
-    Why should I care about {topic}? | Give me three facts about {topic}. | What do people get wrong about {topic}? |
-    How would you teach a child about {topic}? | Write a short encyclopedia entry on {topic}. | What is the link between
-    {topic} and {other}? | Write a short news report about {topic}. | Give me some advice on {topic}. | Write a short
-    poem about {topic}. | Write an email to a colleague about {topic}. | Summarize the history of {topic}. | Ask me a
-    quiz question about {topic}. | Suggest a title for an essay on {topic}. | I am new to {topic}. Where do I start? |
-    What is {a_thing}? | What does {a_thing} look like? Answer briefly. | Write a very short story about {a_thing}. |
-    Where can I find {a_thing}? | How big is {a_thing}? | What color is {a_thing}? | Tell me a joke about {a_thing}. |
-    What is the capital of {place}? | Which language is spoken in {place}? | What is {place} known for? | Where is
-    {place}? | Plan a weekend in {place}. | Name a famous person from {place}. | What is {a} plus {b}? | What is {a}
-    times {b}? | A box holds {a} pens. How many pens are in {b} boxes? Explain. | Solve x + {a} = {b}. | Write a {code}
-    function that {job}. | In {code}, show code that {job}, and explain it. | Translate into {language}: I would like to
-    see {a_thing}. | Write in {language} about {topic}. | Rewrite this politely: stop talking about {topic}. | Fix the
-    grammar: yesterday we seen {a_thing} in {place}. | Hello! | Hi, how are you? | Who are you? | What can you help me
-    with? | Thanks, that helped. | I have had a hard day. | Can you help me with {topic}? | Who invented or discovered
-    {topic}? | How does one get started with {topic}? Keep it short.""")
+_REQUESTS = _entries("""Explain {topic} in simple terms. | Tell me about {topic}. | Why should I care about {topic}? |
+    Give me three facts about {topic}. | What do people get wrong about {topic}? | How would you teach a child about
+    {topic}? | What is the link between {topic} and {other}? | Write a short news report about {topic}. | Give me some
+    advice on {topic}. | Write a short poem about {topic}. | Write an email to a colleague about {topic}. | Summarize
+    the history of {topic}. | I am new to {topic}. Where do I start? | Write a very short story about {a_thing}. | Plan
+    a weekend in {place}. | A box holds {a} pens. How many pens are in {b} boxes? Explain. | Solve x + {a} = {b}. |
+    Write a {code} function that {job}. | In {code}, show code that {job}, and explain it. | Translate into {language}:
+    I would like to see {a_thing}. | Write in {language} about {topic}. | Rewrite this politely: stop talking about
+    {topic}. | Fix the grammar: yesterday we seen {a_thing} in {place}. | Tell me a joke about {a_thing}. | Suggest a
+    title for an essay on {topic}. | Describe {topic} in one sentence. | Hello! | Hi, how are you? | Who are you? | What
+    can you help me with? | Thanks, that helped. | I have had a hard day. | Can you help me with {topic}?""")
+# How everyday questions begin. The model finishes them, which gives far more variety than a list could.
+_QUESTION_STARTS = _entries("""What is | What is the | What is the | What is a | What are | What do | What does | What
+    color | What kind of | What happens when | What is the name of the | Which | Which country | Which is | Who | Who
+    is | Who was | Who invented | Where is | Where do | When did | When is | Why do | Why is | How many | How many | How
+    much | How long | How do I | How does | Is | Can | Do | Name a | Name the | In which | What is {a} | Does {a_thing} |
+    What does {a_thing} | In {place}, what | What is the capital of | Can you tell me""")
 _STARTS = (
     *_entries("""{Topic} | {Topic} is | The history of {topic} | A new study of {topic} | In {year}, | In {year}, the
     government of {place} | Born in {place} in {year}, | The {thing} | The {thing} is | When I first learned about
@@ -73,19 +74,26 @@ _STARTS = (
 )
 
 
-def seeds(rng: random.Random, words: Sequence[str], chat: bool) -> Iterator[Document]:
+def seeds(rng: random.Random, words: Sequence[str], questions: Sequence[str], chat: bool) -> Iterator[Document]:
     """Endless prompts: requests to answer if the model can `chat`, and texts to continue.
 
     `words` come from the model's vocabulary, and so lead to subjects and languages that no fixed list foresees.
     """
     while True:
         draw = rng.random()
-        if chat and draw < 0.55:
-            yield (("user", _fill(rng.choice(_REQUESTS), rng, words)),)
-        elif words and draw > 0.85:
+        if chat and draw < 0.75:
+            request = rng.choice(questions) if questions and draw < 0.5 else _fill(rng.choice(_REQUESTS), rng, words)
+            yield (("user", request),)
+        elif words and draw > 0.92:
             yield rng.choice(words).capitalize()
         else:
             yield _fill(rng.choice(_STARTS), rng, words)
+
+
+def question_start(rng: random.Random) -> tuple[str, str]:
+    """A text that leads a model to write a short question, and the question's first words, with which it ends."""
+    start = _fill(rng.choice(_QUESTION_STARTS), rng, ())
+    return f"Easy quiz questions on {rng.choice(_TOPICS + _THINGS)}:\n1. {start}", start
 
 
 def _fill(template: str, rng: random.Random, words: Sequence[str]) -> str:

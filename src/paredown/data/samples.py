@@ -18,6 +18,7 @@ Document = str | Chat
 class Sample:
     ids: tuple[int, ...]
     scored: tuple[bool, ...]  # whether predicting this token counts; nothing predicts the first
+    own_chat: bool = False  # a chat that the model wrote itself
 
     def __len__(self) -> int:
         return len(self.ids)

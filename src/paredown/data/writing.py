@@ -1,16 +1,18 @@
 """A language model writes its own data."""
 
 import random
+import re
 from typing import Any
 
-from paredown.data.decoding import decode, end_tokens
-from paredown.data.prompts import seeds
+from paredown.data.decoding import complete, decode, end_tokens
+from paredown.data.prompts import QUESTIONS, question_start, seeds
 from paredown.data.samples import Encoder, Sample, count_tokens
 from paredown.hardware import Hardware
 from paredown.progress import Advance, unwatched
 
-_TEMPERATURE = 0.9
-_ANSWER_TOKENS = 64, 224  # longer answers cost more for each token: every step reads the whole cache
+_TEMPERATURE = 0.8
+_QUESTION_TOKENS = 12
+_ANSWER_TOKENS = 64, 160  # longer answers cost more for each token: every step reads the whole cache
 
 
 def write(
@@ -18,32 +20,48 @@ def write(
 ) -> list[Sample]:
     """Distinct texts and chats of about `tokens` tokens in all, prompts included."""
     rng, tokenizer = random.Random(seed), encoder.tokenizer
-    documents = seeds(rng, _words(tokenizer, rng), chat=bool(tokenizer.chat_template))
-    ends = end_tokens(model, tokenizer)
-    rows = most_rows(model.config, hardware)
+    ends, rows, chat = end_tokens(model, tokenizer), most_rows(model.config, hardware), bool(tokenizer.chat_template)
+    questions = _questions(model, encoder, min(tokens // 150, 8 * rows), rows, rng) if chat else []
+    documents = seeds(rng, _words(tokenizer, rng), questions, chat)
     # A step costs much the same for few rows as for many, so a small order is written in many short samples.
     limit = min(max(tokens // 96, _ANSWER_TOKENS[0]), _ANSWER_TOKENS[1], encoder.length // 2)
     samples: dict[Sample, None] = {}
     written = 0
     while tokens - written > 0.15 * tokens:
         prompts: list[list[int]] = []
-        chosen, expected = [], float(written)
+        chats, expected = [], float(written)
         while len(prompts) < 8 or (len(prompts) < rows and expected < tokens):
-            chosen.append(next(documents))
-            prompts.append(encoder.prompt(chosen[-1])[limit - encoder.length :])
-            expected += len(prompts[-1]) + 0.85 * limit  # some answers end early
+            chats.append(not isinstance(document := next(documents), str))
+            prompts.append(encoder.prompt(document)[limit - encoder.length :])
+            expected += len(prompts[-1]) + 0.7 * limit  # some answers end early
         answers: list[list[int]] = [[] for _ in prompts]
         for step in decode(model, prompts, ends, limit, _TEMPERATURE, rng.getrandbits(32)):
             advance(len(step) if answers[0] else len(step) + sum(map(len, prompts)))
             for row, token in step.items():
                 answers[row].append(token)
         batch = [
-            Sample((*prompt, *answer), (isinstance(document, str),) * len(prompt) + (True,) * len(answer))
-            for document, prompt, answer in zip(chosen, prompts, answers, strict=True)
+            Sample((*prompt, *answer), (not is_chat,) * len(prompt) + (True,) * len(answer), own_chat=is_chat)
+            for is_chat, prompt, answer in zip(chats, prompts, answers, strict=True)
         ]
         samples |= dict.fromkeys(batch)
         written += count_tokens(batch)
     return list(samples)
+
+
+def _questions(model: Any, encoder: Encoder, count: int, rows: int, rng: random.Random) -> list[str]:
+    """Short questions of the model's own making."""
+    tokenizer, limit = encoder.tokenizer, min(_QUESTION_TOKENS, encoder.length // 2)
+    marks = {token for text in ("Why?", "Why?\n") for token in encoder.prompt(text)[-1:]}
+    questions = []
+    for done in range(0, count, rows):
+        leads, starts = zip(*(question_start(rng) for _ in range(min(rows, count - done))), strict=True)
+        prompts = [encoder.prompt(lead)[limit - encoder.length :] for lead in leads]
+        written = complete(decode(model, prompts, marks, limit, _TEMPERATURE, rng.getrandbits(32)))
+        for start, lead, ids in zip(starts, prompts, written, strict=True):
+            rest = tokenizer.decode(lead + ids, skip_special_tokens=True).rpartition(start)[2]
+            if match := re.match(r"[^\n?]+\?", rest):
+                questions.append(start + match[0])
+    return [question for question in questions if question not in QUESTIONS]
 
 
 def _words(tokenizer: Any, rng: random.Random) -> list[str]:

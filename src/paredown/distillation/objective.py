@@ -1,11 +1,13 @@
 """Soft-label distillation."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paredown.distillation.steering import Shifts
 from paredown.losses import RowLoss, divergence, output_loss
 from paredown.options import DistillOptions
 from paredown.tasks import Batch, Task
@@ -23,6 +25,7 @@ class Distillation(Objective):
         super().__init__()
         self.student, self.task, self.classes, self.options = student, task, classes, options
         self.teachers = (teacher,)  # not a submodule: it is neither trained, wrapped nor saved
+        self.steer: Callable[[Batch], Shifts] | None = None  # in training only
         self.validation_features: dict[int, Tensor] = {}  # by the batch's identity
         self.trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
         sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in self.trained if weight.ndim > 1])
@@ -43,8 +46,12 @@ class Distillation(Objective):
             if phase is None:
                 self.validation_features[id(batch)] = taught
 
+        shifts = self.steer(batch) if self.steer and phase else None
+
         def loss_for(rows: slice) -> RowLoss:
             target = self._head(teacher, taught[rows])
+            if shifts:
+                target = shifts.apply(target, rows)
             return lambda logits, at: divergence(
                 logits, target[at], options.loss, options.temperature, options.jsd_beta
             )

@@ -8,8 +8,10 @@ from typing import Any
 
 from paredown.checkpoint.source import Source
 from paredown.data.corpus import Corpus
+from paredown.data.decoding import end_tokens
 from paredown.data.samples import take
 from paredown.distillation.objective import Distillation
+from paredown.distillation.steering import FULL_AT_LOSS, shifts
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.options import DistillOptions
@@ -18,7 +20,7 @@ from paredown.progress import Advance, unwatched
 from paredown.structure import Structure
 from paredown.surgery import cut_model
 from paredown.tasks import Batch, Task
-from paredown.training.fit import History, fit
+from paredown.training.fit import History, fit, validate
 from paredown.tuning import strip_attention
 
 
@@ -26,6 +28,7 @@ from paredown.tuning import strip_attention
 class Training:
     loss: str
     learning_rate: float
+    anti_loop: float
     tokens: int
     history: History
 
@@ -87,9 +90,12 @@ def recover(
     stream = _batches(corpus, task, passes, random.Random(options.seed))
     validation = task.batches(corpus.validation, hardware)
     with strip_attention(objective.student):
+        steering = round(options.anti_loop * min(1.0, validate(objective, validation) / FULL_AT_LOSS), 2)
+        ends = end_tokens(teacher, source.tokenizer)
+        objective.steer = lambda batch: shifts(batch.samples, ends, steering)
         history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
     weights = {name: objective.student.get_parameter(name).detach() for name in trained}
-    training = Training(options.loss, objective.learning_rate, sizes[-1], history)
+    training = Training(options.loss, objective.learning_rate, steering, sizes[-1], history)
     return cut_model(structure, Plan(), student, weights), training
 
 

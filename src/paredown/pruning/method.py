@@ -29,7 +29,7 @@ def prune(
     structure, task = source.structure, source.task
     (tower,) = structure.family.towers
     depth = structure.depth(tower)
-    few = take(samples, max(1024, count_tokens(samples) // 8))
+    few = take(samples, max(1024, count_tokens(samples) // 10))
     with progress.stage("Scoring layers and neurons", count_tokens(few)) as advance:
         # A backward pass holds every layer's activations.
         batches = task.batches(few, replace(hardware, pass_tokens=min(hardware.pass_tokens, 2048)))

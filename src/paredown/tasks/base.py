@@ -17,6 +17,7 @@ class Batch:
     real: Tensor  # (rows, positions): not padding
     scored: Tensor  # (rows, positions): the prediction made here counts
     labels: Tensor  # the right class of each prediction that counts
+    samples: Sequence[Any] = ()  # what its rows were made from
 
     @property
     def tokens(self) -> int:

@@ -44,7 +44,7 @@ def collate(samples: Sequence[Sample], device: torch.device) -> Batch:
     ids = torch.tensor([sample.ids + (0,) * (width - len(sample)) for sample in samples], device=device)
     scored = torch.tensor([s.scored[1:] + (False,) * (width + 1 - len(s)) for s in samples], device=device)
     real = torch.arange(width, device=device) < torch.tensor([len(s) for s in samples], device=device)[:, None]
-    return Batch({"input_ids": ids}, real, scored, labels=ids.roll(-1, dims=1)[scored])
+    return Batch({"input_ids": ids}, real, scored, labels=ids.roll(-1, dims=1)[scored], samples=samples)
 
 
 def _padded(length: int) -> int:

@@ -45,7 +45,7 @@ def fit(
     phases = [_Optimised(phase, dtype) for phase in objective.phases()]
     history, best = History(steps), _Best([master for phase in phases for master in phase.masters])
     clock, shown = [time.monotonic()], 0.0
-    best.offer(history, 0, _validate(objective, validation))
+    best.offer(history, 0, validate(objective, validation))
     clock.append(time.monotonic())
     for step in itertools.count(1):
         batches = next(updates)
@@ -64,7 +64,7 @@ def fit(
             history.stopped = f"its time ran out at step {step}, so the recorded command will train a little longer"
         last = step >= history.steps or history.stopped is not None
         if last or (step > _WARM_UP and step % math.ceil(history.steps / _VALIDATIONS) == 0):
-            best.offer(history, step, _validate(objective, validation))
+            best.offer(history, step, validate(objective, validation))
         advance(step / history.steps - shown)
         shown = step / history.steps
         if last:
@@ -145,7 +145,8 @@ class _Best:
 
 
 @torch.no_grad()
-def _validate(objective: Objective, batches: Sequence[Any]) -> float:
+def validate(objective: Objective, batches: Sequence[Any]) -> float:
+    """The objective's mean loss."""
     counts = _total_counts(objective, batches)
     return sum(total.item() / max(counts[name], 1) for b in batches for name, total in objective(b, None).items())
 
@@ -157,7 +158,7 @@ def _total_counts(objective: Objective, batches: Sequence[Any]) -> Counter[str]:
 def _affordable(clock: list[float], deadline: float) -> int:
     """Steps in all. `clock` was read at the start, after the first validation, and after each step so far."""
     validation, *steps = (later - earlier for earlier, later in itertools.pairwise(clock))
-    left = deadline - clock[-1] - _VALIDATIONS * validation / 2  # the first also paid for warming up
+    left = deadline - clock[-1] - _VALIDATIONS * validation
     made = len(steps)
     affordable = made + max(0, int(0.97 * left / statistics.fmean(steps[made // 2 :])))
     return affordable if made <= _WARM_UP else max(affordable, 4 * made)
