@@ -59,8 +59,8 @@ _REQUESTS = _entries("""Explain {topic} in simple terms. | Tell me about {topic}
 _QUESTION_STARTS = _entries("""What is | What is the | What is the | What is a | What are | What do | What does | What
     color | What kind of | What happens when | What is the name of the | Which | Which country | Which is | Who | Who
     is | Who was | Who invented | Where is | Where do | When did | When is | Why do | Why is | How many | How many | How
-    much | How long | How do I | How does | Is | Can | Do | Name a | Name the | In which | What is {a} | Does {a_thing} |
-    What does {a_thing} | In {place}, what | What is the capital of | Can you tell me""")
+    much | How long | How do I | How does | Is | Can | Do | Name a | Name the | In which | What is {a} |
+    Does {a_thing} | What does {a_thing} | In {place}, what | What is the capital of | Can you tell me""")
 _STARTS = (
     *_entries("""{Topic} | {Topic} is | The history of {topic} | A new study of {topic} | In {year}, | In {year}, the
     government of {place} | Born in {place} in {year}, | The {thing} | The {thing} is | When I first learned about

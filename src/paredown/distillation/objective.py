@@ -1,13 +1,13 @@
 """Soft-label distillation."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paredown.distillation.steering import Shifts
+from paredown.distillation.steering import FULL_AT_LOSS, shifts
 from paredown.losses import RowLoss, divergence, output_loss
 from paredown.options import DistillOptions
 from paredown.tasks import Batch, Task
@@ -21,11 +21,13 @@ _RATE_PER_WEIGHT = 1.2e-3
 class Distillation(Objective):
     """The divergence between two models' predictions, over their first `classes` classes: heads may be padded."""
 
-    def __init__(self, student: Any, teacher: Any, task: Task, classes: int, options: DistillOptions) -> None:
+    def __init__(
+        self, student: Any, teacher: Any, task: Task, classes: int, options: DistillOptions, ends: Collection[int] = ()
+    ) -> None:
         super().__init__()
         self.student, self.task, self.classes, self.options = student, task, classes, options
         self.teachers = (teacher,)  # not a submodule: it is neither trained, wrapped nor saved
-        self.steer: Callable[[Batch], Shifts] | None = None  # in training only
+        self.ends, self.steering = ends, 0.0
         self.validation_features: dict[int, Tensor] = {}  # by the batch's identity
         self.trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
         sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in self.trained if weight.ndim > 1])
@@ -33,6 +35,9 @@ class Distillation(Objective):
 
     def phases(self) -> list[Phase]:
         return [Phase("student", self.trained, self.learning_rate)]
+
+    def before_training(self, loss: float) -> None:
+        self.steering = round(self.options.anti_loop * min(1.0, loss / FULL_AT_LOSS), 2)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {self.options.loss: len(batch.labels)}
@@ -46,12 +51,12 @@ class Distillation(Objective):
             if phase is None:
                 self.validation_features[id(batch)] = taught
 
-        shifts = self.steer(batch) if self.steer and phase else None
+        steer = shifts(batch.samples, self.ends, self.steering) if self.steering and phase else None
 
         def loss_for(rows: slice) -> RowLoss:
             target = self._head(teacher, taught[rows])
-            if shifts:
-                target = shifts.apply(target, rows)
+            if steer:
+                target = steer.apply(target, rows)
             return lambda logits, at: divergence(
                 logits, target[at], options.loss, options.temperature, options.jsd_beta
             )

@@ -11,7 +11,6 @@ from paredown.data.corpus import Corpus
 from paredown.data.decoding import end_tokens
 from paredown.data.samples import take
 from paredown.distillation.objective import Distillation
-from paredown.distillation.steering import FULL_AT_LOSS, shifts
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.options import DistillOptions
@@ -20,7 +19,7 @@ from paredown.progress import Advance, unwatched
 from paredown.structure import Structure
 from paredown.surgery import cut_model
 from paredown.tasks import Batch, Task
-from paredown.training.fit import History, fit, validate
+from paredown.training.fit import History, fit
 from paredown.tuning import strip_attention
 
 
@@ -73,7 +72,8 @@ def recover(
     trained = [name for name, weight in structure.weights.items() if "vocab" not in weight.dims]
     heads = student.config.vocab_size, teacher.config.vocab_size
     classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
-    objective = Distillation(hardware.place(student, trained), teacher, task, classes, options)
+    ends = end_tokens(teacher, source.tokenizer)
+    objective = Distillation(hardware.place(student, trained), teacher, task, classes, options, ends)
     sizes: list[int] = []  # tokens given up to each step
 
     def updates(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
@@ -90,12 +90,9 @@ def recover(
     stream = _batches(corpus, task, passes, random.Random(options.seed))
     validation = task.batches(corpus.validation, hardware)
     with strip_attention(objective.student):
-        steering = round(options.anti_loop * min(1.0, validate(objective, validation) / FULL_AT_LOSS), 2)
-        ends = end_tokens(teacher, source.tokenizer)
-        objective.steer = lambda batch: shifts(batch.samples, ends, steering)
         history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
     weights = {name: objective.student.get_parameter(name).detach() for name in trained}
-    training = Training(options.loss, objective.learning_rate, steering, sizes[-1], history)
+    training = Training(options.loss, objective.learning_rate, objective.steering, sizes[-1], history)
     return cut_model(structure, Plan(), student, weights), training
 
 

@@ -5,7 +5,7 @@ then the one that repeats the answer so far, and matching the teacher's distribu
 model's own chats the teacher's logits are shifted: down for a token that would repeat three tokens, up for the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,8 +32,10 @@ class Shifts:
         return logits.index_put_(index, self.amounts[here].to(logits), accumulate=True)
 
 
-def shifts(samples: Sequence[Sample], ends: set[int], strength: float) -> Shifts:
-    predictions, tokens, amounts = [], [], []
+def shifts(samples: Sequence[Sample], ends: Collection[int], strength: float) -> Shifts:
+    predictions: list[int] = []
+    tokens: list[int] = []
+    amounts: list[float] = []
     done = 0
     for sample in samples:
         answer = [token for token, scored in zip(sample.ids[1:], sample.scored[1:], strict=True) if scored]

@@ -22,7 +22,7 @@ from paredown.taps import Site, record, tap
 from paredown.tasks import Batch, Task
 
 # Repair wins back more of a lost neuron than of a lost layer, and the estimate knows nothing of repair.
-_LAYER_PENALTY = 1.25
+_LAYER_PENALTY = 1.15
 
 
 @dataclass(frozen=True)

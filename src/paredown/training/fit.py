@@ -45,7 +45,8 @@ def fit(
     phases = [_Optimised(phase, dtype) for phase in objective.phases()]
     history, best = History(steps), _Best([master for phase in phases for master in phase.masters])
     clock, shown = [time.monotonic()], 0.0
-    best.offer(history, 0, validate(objective, validation))
+    best.offer(history, 0, starting_loss := _validate(objective, validation))
+    objective.before_training(starting_loss)
     clock.append(time.monotonic())
     for step in itertools.count(1):
         batches = next(updates)
@@ -64,7 +65,7 @@ def fit(
             history.stopped = f"its time ran out at step {step}, so the recorded command will train a little longer"
         last = step >= history.steps or history.stopped is not None
         if last or (step > _WARM_UP and step % math.ceil(history.steps / _VALIDATIONS) == 0):
-            best.offer(history, step, validate(objective, validation))
+            best.offer(history, step, _validate(objective, validation))
         advance(step / history.steps - shown)
         shown = step / history.steps
         if last:
@@ -145,8 +146,7 @@ class _Best:
 
 
 @torch.no_grad()
-def validate(objective: Objective, batches: Sequence[Any]) -> float:
-    """The objective's mean loss."""
+def _validate(objective: Objective, batches: Sequence[Any]) -> float:
     counts = _total_counts(objective, batches)
     return sum(total.item() / max(counts[name], 1) for b in batches for name, total in objective(b, None).items())
 

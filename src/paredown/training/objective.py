@@ -41,5 +41,8 @@ class Objective(nn.Module):
         """Each weighted loss, summed over the batch. `phase` is None in validation."""
         raise NotImplementedError
 
+    def before_training(self, loss: float) -> None:
+        """Called with the first validation loss."""
+
     def after_step(self, step: int, steps: int) -> None:
         """Called when all phases of a step are done."""
