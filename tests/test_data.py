@@ -59,6 +59,17 @@ def test_every_chat_layout_gives_the_same_chat(tmp_path, row):
     assert read(str(write_rows(tmp_path / "a.jsonl", [row])), None).documents == [CHAT]
 
 
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ";"), ("a.csv", "\t"), ("a.csv", ", "), ("a.tsv", ",")])
+def test_a_table_may_use_any_usual_separator(tmp_path, name, separator):
+    (tmp_path / name).write_text(f'\ufeffid{separator}text\n\n1{separator}"a, b; c"\n', encoding="utf-8")
+    assert read(str(tmp_path / name), None).documents == ["a, b; c"]
+
+
+def test_half_an_emoji_does_not_stop_the_tokenizer(tmp_path, tokenizer):
+    reading = read(str(write_rows(tmp_path / "a.jsonl", [{"text": "The cat \ud83d"}])), None)
+    assert tokenizer.decode(Encoder(tokenizer, 64).encode(reading.documents)[0].ids) == "The cat ?"
+
+
 def test_unclear_columns_are_listed_and_can_be_chosen(tmp_path):
     path = str(write_rows(tmp_path / "a.csv", [{"title": "a", "body": "b"}]))
     with pytest.raises(ParedownError, match=r"'title', 'body'.*--column"):
@@ -72,7 +83,6 @@ def test_unclear_columns_are_listed_and_can_be_chosen(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3"),
         ("a.txt", "text".encode("utf-16"), "UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "UTF-8"),
-        ("a.csv", b"id;text\n1;a\n", "commas"),
         ("a.csv", b"A title\nid,text\n1,a\n", "line 2"),
         ("a.parquet", b"not parquet", "cannot be read"),
         ("a.pdf", b"%PDF", r"\.jsonl"),

@@ -1,5 +1,6 @@
 """The command line: parses flags, calls the Python function of the same name, and prints its result."""
 
+import io
 import json as jsonlib
 import sys
 from collections.abc import Callable, Sequence
@@ -65,6 +66,8 @@ def generate(model: Model, prompt: Annotated[str, arg(metavar="PROMPT")], /, opt
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     if arguments == ["--version"]:
         print(f"paredown {__version__}")
         return

@@ -146,11 +146,13 @@ def _json(path: Path) -> Rows:
 def _table(path: Path) -> Rows:
     csv.field_size_limit(2**31 - 1)
     with _open(path) as file:
-        rows = csv.reader(file, delimiter="\t" if ".tsv" in path.name.lower() else ",")
+        names = next((line for line in file if line.strip()), "")
+        file.seek(0)
+        # Spreadsheets save any of these under either ending. With one column, the ending decides.
+        delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=names.count)
+        rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         filled = (row for row in rows if any(cell.strip() for cell in row))
         header = next(filled, [])
-        if len(header) == 1 and re.search(r"[;\t|]", header[0]):
-            raise ParedownError(f"{path} has the header {header[0][:80]!r}. Save it with commas, or as .tsv with tabs.")
         for row in filled:
             where = f"{path}, line {rows.line_num}"
             if any(row[len(header) :]):

@@ -74,7 +74,8 @@ def _chat(messages: list[Any], where: str) -> Chat:
 def _text(value: Any, where: str) -> str:
     if value is not None and not isinstance(value, str | int | float):
         raise ParedownError(f"{where}: expected text, but found a {type(value).__name__}.")
-    return "" if value is None or not str(value).strip() else str(value)
+    text = "" if value is None else str(value)
+    return text.encode(errors="replace").decode() if text.strip() else ""  # JSON can hold half of an emoji
 
 
 def _names(row: Mapping[Any, Any]) -> str:
