@@ -61,7 +61,7 @@ def test_steering_shifts_repeats_and_the_end_in_the_models_own_answers_only():
     found = shifts([Sample(ids, scored), Sample(ids, scored, own_chat=True)], ends={0}, strength=0.5)
     logits = torch.cat([found.apply(torch.zeros(7, 10), slice(start, start + 7)) for start in (0, 7)])
     expected = torch.zeros(14, 10)
-    expected[8:, 0] = 1  # an answer may not end before it has begun
+    expected[8:, 0] = 1.25  # an answer may not end before it has begun
     expected[12, 7] = -2  # after the answer's second "5 6"; the prompt's does not count
     assert torch.equal(logits, expected)
 

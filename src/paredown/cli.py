@@ -5,10 +5,10 @@ import json as jsonlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import tyro
-from tyro.conf import FlagCreatePairsOff, OmitArgPrefixes, arg
+from tyro.conf import FlagCreatePairsOff, arg
 
 from paredown import api
 from paredown.errors import ParedownError
@@ -25,20 +25,22 @@ from paredown.report.terminal import printable, show_inspection, show_results
 from paredown.version import __version__
 
 Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
+T = TypeVar("T")
+Flags = Annotated[T, arg(name="")]  # its fields become flags, with no prefix
 Json = Annotated[bool, arg(help="Print the result as JSON.")]
 
 
-def compress(model: Model, /, options: CompressOptions, json: Json = False) -> None:
+def compress(model: Model, /, options: Flags[CompressOptions], json: Json = False) -> None:
     """Prune, repair, distil from the original, evaluate and report."""
     _job(api.compress, model, options, json)
 
 
-def prune(model: Model, /, options: PruneOptions, json: Json = False) -> None:
+def prune(model: Model, /, options: Flags[PruneOptions], json: Json = False) -> None:
     """Remove layers and MLP neurons, and repair what stays. No training."""
     _job(api.prune, model, options, json)
 
 
-def distill(student: Model, /, teacher: Model, options: DistillOptions, json: Json = False) -> None:
+def distill(student: Model, /, teacher: Model, options: Flags[DistillOptions], json: Json = False) -> None:
     """Train a student on the predictions of a teacher with the same tokenizer."""
     _job(api.distill, student, options, json, teacher=teacher)
 
@@ -46,19 +48,19 @@ def distill(student: Model, /, teacher: Model, options: DistillOptions, json: Js
 def evaluate(
     models: Annotated[list[str], arg(metavar="MODEL [MODEL ...]", help="Hub names or folders.")],
     /,
-    options: DataOptions,
+    options: Flags[DataOptions],
     json: Json = False,
 ) -> None:
     """Measure models side by side, each against the first."""
     _show(api.evaluate(*models, **asdict(options)), show_results, json)
 
 
-def inspect(model: Model, /, options: ShapeOptions, json: Json = False) -> None:
+def inspect(model: Model, /, options: Flags[ShapeOptions], json: Json = False) -> None:
     """Show a model's structure and sizes, and the shapes that meet a size. Reads no weights."""
     _show(api.inspect(model, **asdict(options)), show_inspection, json)
 
 
-def generate(model: Model, prompt: Annotated[str, arg(metavar="PROMPT")], /, options: GenerateOptions) -> None:
+def generate(model: Model, prompt: Annotated[str, arg(metavar="PROMPT")], /, options: Flags[GenerateOptions]) -> None:
     """Answer a prompt, through the model's chat template."""
     api.generate(model, prompt, stream=lambda piece: print(printable(piece), end="", flush=True), **asdict(options))
     print()
@@ -77,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             prog="paredown",
             description="Make a pretrained model smaller.",
             args=arguments or ["--help"],
-            config=(OmitArgPrefixes, FlagCreatePairsOff),
+            config=(FlagCreatePairsOff,),
         )
     except ParedownError as error:
         _exit(error, str(error), status=2)

@@ -13,7 +13,7 @@ from paredown.options import DistillOptions, JobOptions, PruneOptions
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
 _WRITE, _CALIBRATE, _TRAIN, _SCORE = 2.0, 2.4, 3.4, 1.5
-_OWN_PASSES = 2  # writing costs nearly as much as training, so the model's own text is read more than once
+_OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
 _MOST_PASSES = 4
 _MOST_OWN = 20_000_000
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paredown.data.samples import Sample
 
-_REPEAT, _END = -4.0, 2.0  # logits; copying that the teacher is sure of, as in code, has a larger margin
+_REPEAT, _END = -4.0, 2.5  # logits; copying that the teacher is sure of, as in code, has a larger margin
 FULL_AT_LOSS = 0.5  # a student that starts closer to its teacher than this is steered less, in proportion
 
 

@@ -60,7 +60,7 @@ def _table(rows: list[list[str]], last: Any = "right") -> Table:
 def _tree(module: dict[str, Any]) -> Tree:
     label = module["name"] + (f": {module['class']}" if module["name"] != module["class"] else "")
     shapes = [" x ".join(map(str, shape)) for shape in module["weights"].values()]
-    details = ", ".join([*shapes, format_count(module["parameters"])])
+    details = ", ".join(shapes or [format_count(module["parameters"])])
     tree = Tree(f"{label} ({details})" if module["parameters"] else label)
     tree.children = [_tree(child) for child in module["children"]]
     return tree
