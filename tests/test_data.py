@@ -59,7 +59,9 @@ def test_every_chat_layout_gives_the_same_chat(tmp_path, row):
     assert read(str(write_rows(tmp_path / "a.jsonl", [row])), None).documents == [CHAT]
 
 
-@pytest.mark.parametrize(("name", "separator"), [("a.csv", ";"), ("a.csv", "\t"), ("a.csv", ", "), ("a.tsv", ",")])
+@pytest.mark.parametrize(
+    ("name", "separator"), [("a.csv", ";"), ("a.csv", "\t"), ("a.csv", ", "), ("a.csv", "|"), ("a.tsv", ",")]
+)
 def test_a_table_may_use_any_usual_separator(tmp_path, name, separator):
     (tmp_path / name).write_text(f'\ufeffid{separator}text\n\n1{separator}"a, b; c"\n', encoding="utf-8")
     assert read(str(tmp_path / name), None).documents == ["a, b; c"]

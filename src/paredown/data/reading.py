@@ -149,7 +149,7 @@ def _table(path: Path) -> Rows:
         names = next((line for line in file if line.strip()), "")
         file.seek(0)
         # Spreadsheets save any of these under either ending. With one column, the ending decides.
-        delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=names.count)
+        delimiter = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=names.count)
         rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         filled = (row for row in rows if any(cell.strip() for cell in row))
         header = next(filled, [])
