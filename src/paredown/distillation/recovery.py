@@ -74,16 +74,15 @@ def recover(
     classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
     ends = end_tokens(teacher, source.tokenizer)
     objective = Distillation(hardware.place(student, trained), teacher, task, classes, options, ends)
-    sizes: list[int] = []  # tokens given up to each step
+    given = 0  # tokens
 
     def updates(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-        given = 0
+        nonlocal given
         for step in itertools.count(1):
             update: list[Batch] = []
             while not update or given < (step - 0.5) * batch_tokens:  # what one step takes extra, the next spares
                 update.append(next(batches))
                 given += update[-1].tokens
-            sizes.append(given)
             yield update
 
     passes = replace(hardware, pass_tokens=min(hardware.pass_tokens, batch_tokens))
@@ -92,7 +91,7 @@ def recover(
     with strip_attention(objective.student):
         history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
     weights = {name: objective.student.get_parameter(name).detach() for name in trained}
-    training = Training(options.loss, objective.learning_rate, objective.steering, sizes[-1], history)
+    training = Training(options.loss, objective.learning_rate, objective.steering, given, history)
     return cut_model(structure, Plan(), student, weights), training
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -19,7 +20,7 @@ class Batch:
     labels: Tensor  # the right class of each prediction that counts
     samples: Sequence[Any] = ()  # what its rows were made from
 
-    @property
+    @cached_property  # reading it waits for the device
     def tokens(self) -> int:
         return int(torch.count_nonzero(self.real))
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -157,8 +156,8 @@ def _total_counts(objective: Objective, batches: Sequence[Any]) -> Counter[str]:
 
 def _affordable(clock: list[float], deadline: float) -> int:
     """Steps in all. `clock` was read at the start, after the first validation, and after each step so far."""
-    validation, *steps = (later - earlier for earlier, later in itertools.pairwise(clock))
-    left = deadline - clock[-1] - _VALIDATIONS * validation
-    made = len(steps)
-    affordable = made + max(0, int(0.97 * left / statistics.fmean(steps[made // 2 :])))
+    made = len(clock) - 2
+    timed = made - made // 2  # the later half: the first steps are slow
+    left = deadline - clock[-1] - _VALIDATIONS * (clock[1] - clock[0])
+    affordable = made + max(0, int(0.97 * left * timed / (clock[-1] - clock[-1 - timed])))
     return affordable if made <= _WARM_UP else max(affordable, 4 * made)
