@@ -1,42 +1,49 @@
-"""OptiPFair's data-driven MLP pruning, as a command that loads, prunes and saves.
+"""OptiPFair's layer importance and data-driven MLP pruning, as a command that loads, prunes and saves.
 
-It runs in the precision that paredown picks for the machine, which is also its own fastest.
+    python benchmarks/optipfair_peer.py MODEL --data train.txt --parameters 100000000 --drop 1 -o folder
+
+One pass over the data feeds both scores: scoring the neurons again after the layers have gone is slower and no better.
+OptiPFair narrows only gated MLPs, so GPT-2 loses whole layers alone, as many as still leave the size.
 """
 
-import argparse
+import logging
+from collections.abc import Callable
 
 import optipfair
-import torch
-from protocol import WINDOW, read_text, windows
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from optipfair.pruning import mlp_glu
+from optipfair.pruning.utils import validate_model_for_glu_pruning as can_narrow
+from peers import Mix, run_command
+from protocol import get_layers
+
+logging.getLogger().setLevel(logging.ERROR)  # importing optipfair turns on every library's INFO messages
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "data", "output", "device", "dtype"):
-        parser.add_argument(name)
-    parser.add_argument("parameters", type=int, help="the size to match")
-    parser.add_argument("--drop", type=int, default=0, help="layers to drop first, by OptiPFair's layer importance")
-    parser.add_argument("--tokens", type=int, default=16_384)
-    options = parser.parse_args()
+def survey(model, batches: list) -> tuple[list[float], Callable]:
+    hooks = mlp_glu.setup_mlp_hooks_for_importance(model, model.device) if can_narrow(model) else []
+    inputs = [{"input_ids": ids, "use_cache": False} for ids in batches]
+    influence = optipfair.analyze_layer_importance(model, inputs, show_progress=False)
+    norms = mlp_glu.get_activation_norms() if hooks else {}
+    for hook in hooks:
+        hook.remove()
 
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype)).to(options.device)
-    model.config.use_cache = False
-    samples = windows(read_text(options.data, "train"), tokenizer, options.tokens // WINDOW)
-    batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in samples.split(2)]
-    if options.drop:
-        importance = optipfair.analyze_layer_importance(model, batches, show_progress=False)
-        least = sorted(importance, key=importance.get)[: options.drop]
-        model = optipfair.prune_model(model, pruning_type="DEPTH", layer_indices=least, show_progress=False)
-    # Rounded in the peer's favour: it keeps at least as many parameters as paredown.
-    config = model.config
-    removed = (model.num_parameters() - options.parameters) // (3 * config.hidden_size * config.num_hidden_layers)
-    percentage = 100 * (removed + 0.5) / config.intermediate_size
-    model = optipfair.prune_model(model, pruning_percentage=percentage, dataloader=batches, show_progress=False)
-    model.save_pretrained(options.output)
-    tokenizer.save_pretrained(options.output)
+    def cut(model, dropped: tuple[int, ...], width: int) -> None:
+        for layer in norms.keys() - dropped:
+            mlp = get_layers(model)[layer].mlp
+            percentage = 100 * (1 - (width - 0.5) / len(norms[layer]))  # the library rounds the removed count down
+            if width < len(norms[layer]):
+                *narrow, _ = mlp_glu.prune_neuron_pairs(mlp, percentage, activation_norms=norms[layer])
+                mlp.gate_proj, mlp.up_proj, mlp.down_proj = narrow
+                model.config.intermediate_size = width
+        if dropped:
+            optipfair.prune_model(model, pruning_type="DEPTH", layer_indices=list(dropped), show_progress=False)
+
+    return list(influence.values()), cut
+
+
+def prune(model, batches: list, mix: Mix, width: int) -> None:
+    influence, cut = survey(model, batches)
+    cut(model, mix.dropped(influence), width)
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, can_narrow, prune)

@@ -1,18 +1,28 @@
-"""How every side is measured: a saved folder, plain transformers, fp32, and evenly spaced windows of a text."""
+"""How every side is measured: from its saved folder, on evenly spaced windows of a text and on fixed questions."""
 
 import json
+import statistics
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
 
 WINDOW = 512
+CHUNK = 32
+
+
+def read_rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
 
 
 def read_text(source: str, split: str) -> str:
     """A text file as it is; or the text of JSON Lines, or of a hub data set named owner/name[:config[:split]]."""
     path = Path(source)
     if path.suffix == ".jsonl":
-        rows = map(json.loads, path.read_text(encoding="utf-8").rstrip("\n").split("\n"))
+        rows = read_rows(path)
     elif path.exists():
         return path.read_text(encoding="utf-8")
     else:
@@ -31,7 +41,88 @@ def windows(text: str, tokenizer, count: int) -> torch.Tensor:
     return torch.stack([torch.cat([first, ids[start : start + WINDOW - len(first)]]) for start in starts])
 
 
+def load_model(source: str | Path, device: torch.device, dtype: torch.dtype):
+    """With plain transformers, unless the layers differ in size, which no stock config can hold."""
+    config = Path(source, "config.json")
+    if config.exists() and "paredown_uneven" in json.loads(config.read_text(encoding="utf-8")):
+        import paredown
+
+        return paredown.load(source, dtype=dtype).to(device).eval()
+    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device)
+
+
+def get_layers(model) -> nn.ModuleList:
+    return next(child for child in model.base_model.children() if isinstance(child, nn.ModuleList))
+
+
+def describe_shape(model) -> str:
+    """Layers x hidden x MLP, and heads; a range where the layers differ."""
+    config, layers = model.config, get_layers(model)
+    heads, widths = [], []
+    for layer in layers:
+        attention = getattr(layer, "self_attn", None) or layer.attn
+        output = getattr(attention, "o_proj", None) or attention.c_proj
+        heads.append(output.weight.numel() // config.hidden_size // attention.head_dim)
+        output = getattr(layer.mlp, "down_proj", None) or layer.mlp.c_proj
+        widths.append(output.weight.numel() // config.hidden_size)
+    width, heads = ("-".join(map(str, sorted({min(sizes), max(sizes)}))) for sizes in (widths, heads))
+    return f"{len(layers)} x {config.hidden_size} x {width}, {heads} heads"
+
+
 @torch.no_grad()
+def centre_logits(model):
+    """Subtract the head's mean row, which changes no probability: GPT-2's logits lie near -100, where bf16 is coarse.
+
+    This unties the head, so count the parameters first.
+    """
+    if not getattr(model.config, "final_logit_softcapping", None):
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter((head.weight - head.weight.mean(0, dtype=torch.float32)).to(head.weight.dtype))
+    return model
+
+
+@torch.no_grad()
+def predict(model, row: torch.Tensor) -> torch.Tensor:
+    """[tokens - 1, vocabulary]: the logits of what follows each token."""
+    return model(row[None].to(model.device), use_cache=False).logits[0, :-1]
+
+
+def normalise(logits: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Log-probabilities in fp32, a few rows at a time: a whole window's would take 100 MB."""
+    return (chunk.log_softmax(-1, dtype=torch.float32) for chunk in logits.split(CHUNK))
+
+
+def score_tokens(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The log-probability of each target."""
+    pairs = zip(normalise(logits), targets.split(CHUNK), strict=True)
+    return torch.cat([chunk.gather(1, ids[:, None])[:, 0] for chunk, ids in pairs])
+
+
+def loss_and_kl(model, samples: torch.Tensor, original: list[torch.Tensor] | None = None) -> tuple[float, float]:
+    """Nats per token: the loss, and KL(original || model) given the original's `predict` for each row."""
+    total = kl = 0.0
+    for number, row in enumerate(samples.to(model.device)):
+        logits = predict(model, row)
+        total -= score_tokens(logits, row[1:]).sum().item()
+        if original:
+            pairs = zip(normalise(original[number].to(model.device)), normalise(logits), strict=True)
+            kl += sum((theirs.exp() * (theirs - ours)).sum().item() for theirs, ours in pairs)
+    count = samples[:, 1:].numel()
+    return total / count, kl / count
+
+
 def loss(model, samples: torch.Tensor) -> float:
-    samples = samples.to(model.device)
-    return sum(model(row[None], labels=row[None]).loss.item() for row in samples) / len(samples)
+    return loss_and_kl(model, samples)[0]
+
+
+def decode_speeds(models: list, prompt: torch.Tensor, tokens: int = 24, repeats: int = 5) -> list[float]:
+    """Median tokens per second of greedy decoding at batch 1. The models take turns, so that drift hits all alike."""
+    settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "use_cache": True}
+
+    def decode(model) -> float:
+        ids, start = prompt[None].to(model.device), time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **settings).cpu()
+        return tokens / (time.perf_counter() - start)
+
+    _warm_up, *rounds = ([decode(model) for model in models] for _ in range(1 + repeats))
+    return [statistics.median(speeds) for speeds in zip(*rounds, strict=True)]
