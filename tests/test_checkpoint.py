@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import paredown
 from paredown import ParedownError
-from paredown.checkpoint.saving import save
+from paredown.checkpoint.saving import Writer
+from paredown.checkpoint.saving import _copy_companions as copy_companions
 from paredown.checkpoint.source import Source
 
 LOAD_ALONE = """
@@ -23,6 +24,12 @@ model, found = AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_
 assert not any(found.values()), found
 torch.save(model(torch.arange(12)[None]).logits, sys.argv[2])
 """
+
+
+def save(model, source, folder):
+    writer = Writer(folder)
+    writer.add(dict(model.named_parameters()))
+    return writer.finish(model.config, source).model
 
 
 def test_a_moved_folder_loads_in_a_process_without_paredown(source, data, tmp_path):
@@ -118,11 +125,12 @@ def test_saving_refuses_a_tensor_that_a_reload_would_drop(source, tmp_path):
 
 
 def test_saving_notices_files_that_differ_from_the_model(source, tmp_path, monkeypatch):
-    def damage(config_file):
+    def damage(*arguments):
+        copy_companions(*arguments)
         tensors = {name: 2 * t for name, t in load_file(tmp_path / "model.safetensors").items()}
         save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
 
-    monkeypatch.setattr("paredown.checkpoint.saving._complete_config", damage)
+    monkeypatch.setattr("paredown.checkpoint.saving._copy_companions", damage)
     with pytest.raises(ParedownError, match="differs after a reload"):
         save(AutoModelForCausalLM.from_pretrained(source), Source(source), tmp_path)
 

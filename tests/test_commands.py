@@ -13,7 +13,7 @@ import pytest
 import torch
 import toys
 from toys import QUICK
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoModelForCausalLM, T5Config
 
 import paredown
 from paredown.cli import main
@@ -63,7 +63,7 @@ def test_the_recorded_command_repeats_the_run_exactly(here, bound, capsys, monke
         ("toy --keep 75% --data absent.txt -o out", "absent.txt does not exist"),
         ("toy --keep 75% --data corpora/absent.txt -o out", "corpora/absent.txt does not exist"),
         ("toy --keep 75% --data animals.txt --eval-data absent -o out", "absent does not exist"),
-        ("gpt --keep 75% -o out", "'gpt2', which paredown does not support. Supported families: llama"),
+        ("gpt --keep 75% -o out", "'t5', which paredown does not support. Supported families: llama"),
         ("toy --keep 1% -o out", "smallest reachable size"),
         ("toy --keep 9B -o out", "more than the model's"),
         ("toy --keep 75 -o out", "--keep 75 is not a size"),
@@ -82,7 +82,7 @@ def test_the_recorded_command_repeats_the_run_exactly(here, bound, capsys, monke
 def test_a_mistake_is_explained_before_any_weights_load_and_leaves_nothing(here, arguments, message, capsys):
     (here / "toy" / "model.safetensors").unlink()
     (here / "empty.txt").write_text(" \n\n")
-    GPT2Config().save_pretrained(here / "gpt")
+    T5Config().save_pretrained(here / "gpt")
     before = sorted(here.rglob("*"))
     with pytest.raises(SystemExit) as caught:
         run(f"compress {arguments}")

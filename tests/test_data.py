@@ -114,7 +114,7 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch):
 def test_only_answers_and_their_end_tokens_count_though_the_end_token_pads(template):
     tokenizer = toys.make_tokenizer(template=template)
     chats = [(("user", prompt), ("assistant", answer)) for prompt, answer in [("a b", "X"), ("a b c d e f g", "Y")]]
-    batch = collate(Encoder(tokenizer, 128).encode(chats), CPU.device)
+    batch = collate(Encoder(tokenizer, 128).encode(chats), CPU)
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     assert tokenizer.convert_ids_to_tokens(batch.labels) == ["X", "<|end|>", "Y", "<|end|>"]
     assert tokenizer.decode(batch.inputs["input_ids"][batch.scored]) == "\nX\nY"
@@ -122,7 +122,7 @@ def test_only_answers_and_their_end_tokens_count_though_the_end_token_pads(templ
 
 def test_every_answer_of_a_long_chat_counts(tokenizer):
     chat = (("system", "s"), ("user", "X"), ("assistant", "X"), ("user", "Y"), ("assistant", "assistant"))
-    batch = collate(Encoder(tokenizer, 128).encode([chat]), CPU.device)
+    batch = collate(Encoder(tokenizer, 128).encode([chat]), CPU)
     assert tokenizer.decode(batch.labels) == "X<|end|>assistant<|end|>"
 
 
@@ -175,7 +175,7 @@ def test_every_sample_and_prompt_has_exactly_one_start_token():
     for ids in [*(sample.ids for sample in samples), encoder.prompt("The"), encoder.prompt(CHAT[:1])]:
         assert (ids[0], ids.count(tokenizer.bos_token_id)) == (tokenizer.bos_token_id, 1)
     assert max(map(len, samples)) == 40
-    assert tokenizer.decode(collate(samples[-1:], CPU.device).labels).strip() == "Hello</s>"
+    assert tokenizer.decode(collate(samples[-1:], CPU).labels).strip() == "Hello</s>"
 
 
 def test_text_without_line_breaks_or_spaces_is_divided_without_loss(tokenizer):
@@ -206,10 +206,10 @@ def test_batched_decoding_equals_transformers_one_prompt_at_a_time():
 
 def test_the_model_writes_chats_and_texts_repeatably(tokenizer):
     model, encoder = toys.make_llama(), Encoder(tokenizer, 256)
-    samples = write(model, encoder, 4000, CPU, seed=0)
+    samples = write(model, encoder, 4000, 192, seed=0)
     assert count_tokens(samples) == pytest.approx(4000, rel=0.3)
     assert {tokenizer.decode(sample.ids).startswith("<|start|>user") for sample in samples} == {True, False}
-    assert samples == write(model, encoder, 4000, CPU, seed=0) != write(model, encoder, 4000, CPU, seed=1)
+    assert samples == write(model, encoder, 4000, 192, seed=0) != write(model, encoder, 4000, 192, seed=1)
 
 
 def test_the_model_finishes_the_questions_that_it_then_answers(tokenizer, monkeypatch):
@@ -218,7 +218,7 @@ def test_the_model_finishes_the_questions_that_it_then_answers(tokenizer, monkey
             yield dict.fromkeys(range(len(prompts)), token)
 
     monkeypatch.setattr("paredown.data.writing.decode", always_why)
-    samples = write(toys.make_llama(), Encoder(tokenizer, 256), 4000, CPU, seed=0)
+    samples = write(toys.make_llama(), Encoder(tokenizer, 256), 4000, 192, seed=0)
     texts = [tokenizer.decode(sample.ids) for sample in samples if sample.own_chat]
     assert sum(" and why?<|end|>" in text for text in texts) > len(texts) / 3
     assert not any("quiz" in text for text in texts)
@@ -226,7 +226,8 @@ def test_the_model_finishes_the_questions_that_it_then_answers(tokenizer, monkey
 
 def test_the_prompts_of_the_report_are_never_trained_on():
     prompts = {
-        p if isinstance(p, str) else p[0][1] for p in itertools.islice(seeds(random.Random(0), [], [], True), 50_000)
+        p if isinstance(p, str) else p[0][1]
+        for p in itertools.islice(seeds(random.Random(0), [], [], True, {}), 50_000)
     }
     assert len(prompts) > 5000
     assert not prompts & {*QUESTIONS, *OPENINGS}

@@ -1,3 +1,4 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -7,24 +8,40 @@ from toys import CPU, QUICK, TASK
 from transformers import AutoModelForCausalLM
 
 import paredown
-from paredown.calibration import Gram
-from paredown.data.samples import Encoder
-from paredown.losses import divergence
-from paredown.plan import Plan
-from paredown.pruning.repair import narrow
-from paredown.pruning.survey import survey
-from paredown.solvers import remove_columns
-from paredown.surgery import cut_model
+import paredown.pruning.speed
+from paredown.calibration import Calibration, Gram
+from paredown.checkpoint.source import Source
+from paredown.pruning.repair import Patient, Repair
+from paredown.pruning.survey import Survey
+from paredown.shelf import Shelf
+from paredown.solvers import Surgeon
 from paredown.tasks import Batch
 from paredown.tuning import strip_attention
 
 
-def run_method(model, batches, layers=(0, 1, 2, 3), width=64):
-    structure = toys.structure_of(model)
-    (tower,) = structure.family.towers
-    working = CPU.place(model)
-    scores = survey(working, structure, tower, TASK, batches, seed=0)
-    return scores, *narrow(working, structure, tower, TASK, batches, list(layers), width, scores)
+def run_method(model, batches, surveyed=None, room=10**9):
+    """The survey's costs, and the indices and tensors for three layers with half of their neurons and heads."""
+    source, working = Source(model), CPU.place(model)
+    structure = source.structure
+    shape = structure.shape | {"intermediate_size": 64, "num_attention_heads": 2}
+    with closing(Shelf(room)) as shelf, torch.no_grad():
+        survey = Survey(structure, Calibration(TASK, structure.tower, surveyed or batches, shelf), "obs", widths=False)
+        patient = Patient(working, structure, source.read, CPU, survey.gather(working, seed=0), seed=0)
+        streams = Calibration(TASK, structure.tower, batches, shelf)
+        for stream in ("original", "pruned"):
+            streams.enter(working, stream)
+        repair = Repair(patient, streams, None, refit=True, polishes=False)
+        tensors = list(repair.blocks(dict.fromkeys([0, 1, 3], shape)))
+    return vars(survey.costs), repair.indices, tensors
+
+
+def remove_columns(weight, gram, keep, ridge, width=1):
+    surgeon = Surgeon(weight, gram, ridge)
+    return surgeon.thin(torch.arange(len(gram)).view(1, -1, width), keep)[0].tolist(), surgeon.weight
+
+
+def kl(result):
+    return result.record["models"][-1]["quality"]["animals.txt"]["kl"]
 
 
 def test_the_solver_gives_the_ridge_solution_on_the_kept_columns():
@@ -56,17 +73,77 @@ def test_statistics_are_accurate_for_large_half_precision_activations(dtype):
     assert (gram.matrix() - exact).abs().max() < 1e-5 * exact.max()
 
 
-@pytest.mark.parametrize("layers", [(0, 1, 2, 3), (0, 2, 3), (0, 1)])
-@torch.no_grad()
-def test_repair_lowers_the_error_on_unseen_text(source, tokenizer, layers):
-    model, encoder = AutoModelForCausalLM.from_pretrained(source), Encoder(tokenizer, 64)
-    _, plan, refitted = run_method(model, TASK.batches(encoder.encode(["\n".join(toys.sentences(300))]), CPU), layers)
-    ids = tokenizer("\n".join(toys.sentences(12, seed=9)), return_tensors="pt")["input_ids"][:, :64]
-    repaired, sliced = (
-        divergence(cut_model(toys.structure_of(model), plan, model, weights)(ids).logits, model(ids).logits).mean()
-        for weights in (refitted, None)
+def test_a_group_of_columns_costs_the_error_that_its_removal_leaves():
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(300, 12) @ torch.randn(12, 12), torch.randn(5, 12)
+    costs = Surgeon(weight, inputs.T @ inputs, ridge=0).costs(torch.arange(12).view(3, 4))
+    for group, cost in enumerate(costs.tolist()):
+        rest, wanted = inputs[:, torch.arange(12) // 4 != group], inputs @ weight.T
+        assert cost == pytest.approx(
+            (rest @ torch.linalg.lstsq(rest, wanted).solution - wanted).square().sum().item(), rel=0.02
+        )
+
+
+@pytest.mark.parametrize("layers", ["0-3", "0,2,3", "0,1", "1-3"])
+def test_repair_lowers_the_error_on_unseen_text(source, data, layers):
+    options = {"keep_layers": layers, "intermediate_size": 64, "data": data, "effort": "fast", **QUICK}
+    assert kl(paredown.prune(source, **options)) < 0.5 * kl(paredown.prune(source, no_repair=True, **options))
+
+
+def test_gradient_steps_add_to_what_least_squares_repairs(source, data):
+    options = {"intermediate_size": 16, "data": data, "calibration_tokens": "20k", **QUICK}
+    assert kl(paredown.prune(source, **options)) < 0.9 * kl(paredown.prune(source, effort="fast", **options))
+
+
+@pytest.mark.parametrize("method", ["obs", "magnitude", "gradient", "activation"])
+@pytest.mark.parametrize("repair", [True, False])
+def test_every_method_removes_the_units_that_do_nothing(method, repair, tokenizer, data):
+    model = toys.make_llama()
+    for layer in model.model.layers:
+        layer.mlp.up_proj.weight.data[1::2] = layer.mlp.down_proj.weight.data[:, 1::2] = 0
+        layer.self_attn.q_proj.weight.data[:16] = layer.self_attn.v_proj.weight.data[:8] = 0
+    for parameter in model.model.layers[2].parameters():
+        parameter.data.zero_()
+    shape = {"intermediate_size": 64, "num_key_value_heads": 1, "num_hidden_layers": 3}
+    result = paredown.prune(
+        model, tokenizer=tokenizer, **shape, method=method, no_repair=not repair, data=data, **QUICK
     )
-    assert repaired < 0.5 * sliced
+    ids = toys.random_ids()
+    torch.testing.assert_close(result.model(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-3)
+
+
+def test_the_methods_differ_and_magnitude_follows_the_weights_alone(source, data):
+    options = {"intermediate_size": 64, "data": data, "no_repair": True, **QUICK}
+    methods = "magnitude", "gradient", "activation"
+    kept = [paredown.prune(source, method=m, **options).record["plan"]["indices"]["text.1.mlp"] for m in methods]
+    mlp = AutoModelForCausalLM.from_pretrained(source).model.layers[1].mlp
+    sizes = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight.T], 1).norm(dim=1)
+    assert kept[0] == sorted(sizes.topk(64).indices.tolist())
+    assert len(set(map(tuple, kept))) == 3
+
+
+def test_the_trial_with_the_least_kl_gives_the_shape(source, data, monkeypatch):
+    monkeypatch.setattr("paredown.pruning.search._DOUBT", 10)  # a toy has few shapes, and they are far apart
+    result = paredown.prune(source, keep="55%", data=data, **QUICK)
+    trials = result.record["trials"]
+    assert len({tuple(trial["shape"].values()) for trial in trials}) > 1
+    assert min(trials, key=lambda trial: trial["kl"])["shape"] == result.record["models"][-1]["shape"]
+
+
+def test_preferring_speed_takes_the_shape_that_was_timed_fastest(source, data, monkeypatch):
+    timed, measure = [], paredown.pruning.speed.seconds
+
+    def seconds(structure, task, shapes, hardware):
+        timed.extend(zip(measure(structure, task, shapes, hardware), map(dict.values, shapes), strict=True))
+        return [time for time, _ in timed]
+
+    monkeypatch.setattr("paredown.pruning.speed.seconds", seconds)
+    monkeypatch.setattr("paredown.pruning.method._SPEED_ALLOWANCE", 1e9)
+    record = paredown.prune(source, keep="55%", prefer="speed", data=data, **QUICK).record
+    assert len(timed) > 1
+    assert [*min(timed, key=lambda pair: pair[0])[1]] == [*record["models"][-1]["shape"].values()]
+    assert "--prefer" not in record["repeat"]
+    assert "--num-hidden-layers" in record["repeat"]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -83,7 +160,7 @@ def test_padding_changes_neither_scores_nor_plan(side):
         run_method(model, [batch]) for batch in (plain, padded)
     )
     assert plan == padded_plan
-    torch.testing.assert_close(vars(scores), vars(padded_scores), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(scores, padded_scores, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(weights, padded_weights, rtol=1e-3, atol=1e-4)
 
 
@@ -111,7 +188,7 @@ def test_the_search_narrows_when_neurons_are_idle_and_drops_when_a_layer_is(toke
 
 
 def test_layers_can_be_chosen_by_hand(source, data):
-    result = paredown.prune(source, keep_layers="0,2-3", intermediate_size=48, data=data, **QUICK)
+    result = paredown.prune(source, keep_layers="0,2-3", intermediate_size=48, data=data, effort="fast", **QUICK)
     kept = result.record["plan"]["indices"]["text.2.mlp"]
     original = AutoModelForCausalLM.from_pretrained(source).model.layers[2].mlp
     assert torch.equal(result.model.model.layers[1].mlp.up_proj.weight, original.up_proj.weight[kept])
@@ -149,14 +226,10 @@ def test_strip_attention_matches_the_stock_kernel(length):
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_calibration_does_not_depend_on_the_size_of_a_pass():
+def test_calibration_depends_neither_on_the_size_of_a_pass_nor_on_where_activations_wait():
     model, samples = toys.make_llama(), toys.random_samples([40, 9, 33, 64, 20, 64, 50, 17])
-    structure = toys.structure_of(model)
-    (tower,), working = structure.family.towers, CPU.place(model)
-    scores = survey(working, structure, tower, TASK, TASK.batches(samples, CPU), seed=0)
-    one, other = (
-        narrow(working, structure, tower, TASK, TASK.batches(samples, hardware), [0, 1, 3], 64, scores)
-        for hardware in (CPU, replace(CPU, pass_tokens=64))
-    )
-    assert one[0] == other[0] != Plan()
-    torch.testing.assert_close(one[1], other[1], rtol=1e-3, atol=1e-4)
+    batches = TASK.batches(samples, CPU)
+    _, indices, tensors = run_method(model, batches)
+    _, others, spilled = run_method(model, TASK.batches(samples, replace(CPU, pass_tokens=64)), batches, room=20_000)
+    assert indices == others != {}
+    torch.testing.assert_close(tensors, spilled, rtol=1e-3, atol=1e-4)

@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import paredown
 from paredown import ParedownError
 from paredown.options import ShapeOptions
-from paredown.pruning.shapes import candidates
+from paredown.pruning.shapes import Shapes
 from paredown.sizes import format_layers, parse_layers, parse_size
 
 
@@ -46,9 +46,9 @@ def test_shapes_are_aligned_and_within_three_points_below(hidden, mlp, depth, st
         config = LlamaConfig(hidden_size=hidden, intermediate_size=mlp, num_hidden_layers=depth, num_attention_heads=8)
         structure = toys.structure_of(LlamaForCausalLM(config))
     for percent in range(40, 101, 5):
-        for shape in candidates(structure, ShapeOptions(keep=f"{percent}%"), 2):
+        for shape in Shapes(structure, ShapeOptions(keep=f"{percent}%")).candidates(2):
             assert percent - 3 <= 100 * shape.parameters / structure.count() <= percent
-            assert shape.width % step == 0
+            assert shape.shape["intermediate_size"] % step == 0
 
 
 def test_the_size_counts_embeddings_and_the_dry_run_predicts_the_saved_count(tokenizer, data):
@@ -71,5 +71,5 @@ def test_the_smallest_reachable_size_is_named_and_is_reachable(source):
 
 
 def test_a_fixed_axis_leaves_the_other_to_the_search(source):
-    (shape,) = paredown.inspect(source, keep="75%", num_hidden_layers=4)["candidates"]
+    (shape,) = paredown.inspect(source, keep="75%", num_hidden_layers=4, num_attention_heads=4)["candidates"]
     assert (shape["num_hidden_layers"], shape["intermediate_size"]) == (4, 64)

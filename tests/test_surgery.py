@@ -1,98 +1,79 @@
-"""One battery over every family. The fused and two-tower descriptions here hold the structure to its generality."""
+"""One battery of the cut over every family. The two-tower description here holds the structure to its generality."""
 
 import copy
 
+import families
 import pytest
 import torch
 import toys
-from transformers import (
-    AutoModelForCausalLM,
-    CLIPConfig,
-    CLIPModel,
-    Phi3Config,
-    Phi3ForCausalLM,
-    Qwen3Config,
-    Qwen3ForCausalLM,
-)
+from transformers import CLIPConfig, CLIPModel
 
+from paredown.assembly import skeleton
 from paredown.errors import ParedownError
-from paredown.families.llama import LLAMA, linear
+from paredown.families import FAMILIES
+from paredown.families.common import linear
+from paredown.family import Dim, Family, Tower
 from paredown.plan import Plan, block_key
-from paredown.structure import Dim, Family, Structure, Tower
+from paredown.structure import Structure
 from paredown.surgery import cut, cut_model
 from paredown.taps import Site, tap
 
-SMALL = {
-    "num_hidden_layers": 4,
-    "hidden_size": 32,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "intermediate_size": 128,
-    "vocab_size": toys.VOCAB,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "eos_token_id": 0,
-}
 NEURONS = list(range(1, 97, 2))
 
 
-def variant(weights, **tower_changes):
-    (tower,) = LLAMA.towers
-    changed = Tower(**vars(tower) | {"weights": {**tower.weights, **weights}} | tower_changes)
-    return Family(**vars(LLAMA) | {"towers": (changed,)})
-
-
-FUSED = variant(
-    {
-        "self_attn.qkv_proj.weight": "heads*head_dim + kv_heads*head_dim + kv_heads*head_dim, hidden",
-        "mlp.gate_up_proj.weight": "mlp+mlp, hidden",
-    }
-)
-MODELS = {
-    "llama": lambda: (LLAMA, toys.make_llama()),
-    "llama, untied, with biases": lambda: (
-        LLAMA,
-        toys.make_llama(tie_word_embeddings=False, mlp_bias=True, attention_bias=True),
-    ),
-    "fused": lambda: (FUSED, Phi3ForCausalLM(Phi3Config(**SMALL)).eval()),
-}
-
-
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=families.SETTINGS)
 def described(request):
-    family, model = MODELS[request.param]()
-    return Structure(family, model), model
+    model = families.make(request.param)
+    return toys.structure_of(model), model
 
 
 def each_block(structure, **kept):
-    (tower,) = structure.family.towers
-    return {block_key(tower, block, dim): indices for block in range(4) for dim, indices in kept.items()}
+    return {block_key(structure.tower, block, dim): indices for block in range(4) for dim, indices in kept.items()}
+
+
+def test_every_family_is_in_the_battery():
+    assert FAMILIES.keys() <= families.SETTINGS.keys()
 
 
 def test_the_count_matches_the_model_and_predicts_the_cut(described):
     structure, model = described
-    plan = Plan({"text": [0, 3]}, each_block(structure, mlp=NEURONS))
+    smaller = cut_model(structure, Plan({"text": [0, 3]}, each_block(structure, mlp=NEURONS)), model)
     assert structure.count() == model.num_parameters()
-    assert structure.count(plan.shape(structure)) == cut_model(structure, plan, model).num_parameters()
+    assert structure.count({"num_hidden_layers": 2, "intermediate_size": 48}) == smaller.num_parameters()
 
 
 def test_keeping_everything_changes_nothing(described):
     structure, model = described
-    assert toys.same_weights(cut_model(structure, Plan(), model), model)
+    same = cut_model(structure, Plan(), model)
+    assert toys.same_weights(same, model)
+    assert torch.equal(same(toys.random_ids()).logits, model(toys.random_ids()).logits)
 
 
+def test_a_skeleton_has_the_buffers_of_a_stock_model(described):
+    _, model = described
+    torch.testing.assert_close(dict(skeleton(type(model), model.config).named_buffers()), dict(model.named_buffers()))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [([4, 5, 6, 7], [1]), ([0, 3, 5, 6], [0, 1])])
 @torch.no_grad()
-def test_cut_equals_masked(described):
+def test_cut_equals_masked(described, heads, kv_heads):
     structure, model = described
-    indices = each_block(structure, mlp=NEURONS, heads=[2, 3], kv_heads=[1])
+    tower, (attention, mlp) = structure.tower, structure.tower.branches
+    grouped = "kv_heads" in structure.family.dims  # the others lose heads only together with channels
+    indices = each_block(structure, mlp=NEURONS, **({"heads": heads, "kv_heads": kv_heads} if grouped else {}))
     indices["text.2.mlp"] = list(range(48))
-    masks = {Site("model.layers.1.mlp", "output"): torch.zeros_like}
-    masks[Site("model.layers.1.self_attn", "output")] = torch.zeros_like
+    entering = []
+    masks = {
+        Site(f"{tower.blocks}.1", "input"): entering.append,
+        Site(f"{tower.blocks}.1", "output"): lambda _: entering[0],
+    }
     for block in (0, 2, 3):
         neurons = torch.isin(torch.arange(128), torch.tensor(indices[f"text.{block}.mlp"]))
-        masks[Site(f"model.layers.{block}.mlp.down_proj", "input")] = neurons.mul
-        masks[Site(f"model.layers.{block}.self_attn.o_proj", "input")] = (torch.arange(32) >= 16).mul
+        masks[Site(tower.prefix(block) + mlp.output, "input")] = neurons.mul
+        if grouped:
+            masks[Site(tower.prefix(block) + attention.output, "input")] = torch.isin(
+                torch.arange(64) // 8, torch.tensor(heads)
+            ).mul
     ids = toys.random_ids()
     with tap(model, masks):
         masked = model(ids).logits
@@ -100,22 +81,12 @@ def test_cut_equals_masked(described):
     assert not torch.allclose(model(ids).logits, masked, atol=0.01)
 
 
-def test_cached_generation_equals_uncached_after_layers_go(described, tmp_path):
-    structure, model = described
-    smaller = cut_model(structure, Plan({"text": [0, 3]}), model)
-    smaller.save_pretrained(tmp_path)
-    ids, settings = toys.random_ids(1), {"min_new_tokens": 8, "max_new_tokens": 8}
-    uncached = smaller.generate(ids, use_cache=False, **settings)
-    assert torch.equal(smaller.generate(ids, **settings), uncached)
-    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path).generate(ids, **settings), uncached)
-
-
 def test_one_block_can_be_cut_without_the_others(described):
     structure, model = described
     plan = Plan({"text": [0, 3]}, each_block(structure, mlp=NEURONS))
-    block = cut(structure, plan, dict(model.model.layers[3].named_parameters("model.layers.3")))
+    block = cut(structure, plan, {name: model.get_parameter(name) for name in structure.names(structure.tower, 3)})
     whole = cut_model(structure, plan, model).state_dict()
-    assert block.keys() == {name for name in whole if name.startswith("model.layers.1.")}
+    assert block.keys() == {name for name in whole if name.startswith(structure.tower.prefix(1))}
     assert all(torch.equal(tensor, whole[name]) for name, tensor in block.items())
 
 
@@ -135,10 +106,8 @@ def test_a_bias_that_the_config_does_not_declare_never_vanishes_silently():
 
 
 def test_per_layer_lists_follow_the_kept_layers():
-    norms = {"self_attn.q_norm.weight": "head_dim", "self_attn.k_norm.weight": "head_dim"}
-    kinds = ["sliding_attention", "full_attention"] * 2
-    model = Qwen3ForCausalLM(Qwen3Config(**SMALL, layer_types=kinds, use_sliding_window=True, sliding_window=4))
-    smaller = cut_model(Structure(variant(norms, per_layer=("layer_types",)), model), Plan({"text": [0, 2, 3]}), model)
+    model = families.make("qwen3")
+    smaller = cut_model(toys.structure_of(model), Plan({"text": [0, 2, 3]}), model)
     assert smaller.config.layer_types == ["sliding_attention", "sliding_attention", "full_attention"]
 
 
@@ -168,4 +137,5 @@ def test_two_towers_are_cut_by_one_plan():
     inputs = {"input_ids": toys.random_ids(), "pixel_values": torch.randn(2, 3, 8, 8)}
     smaller = cut_model(structure, plan, model)
     torch.testing.assert_close(smaller(**inputs).logits_per_text, masked(**inputs).logits_per_text)
-    assert structure.count(plan.shape(structure)) == smaller.num_parameters()
+    shape = {"vision_config.num_hidden_layers": 1, "text_config.intermediate_size": 2}
+    assert structure.count(shape) == smaller.num_parameters()

@@ -41,14 +41,12 @@ def one_step(batches):
 
 def test_splitting_a_batch_changes_neither_loss_nor_gradient():
     samples = toys.random_samples([4, 31])
-    whole = one_step([collate(samples, CPU.device)])
-    torch.testing.assert_close(
-        one_step([collate([sample], CPU.device) for sample in samples]), whole, atol=1e-6, rtol=1e-3
-    )
+    whole = one_step([collate(samples, CPU)])
+    torch.testing.assert_close(one_step([collate([sample], CPU) for sample in samples]), whole, atol=1e-6, rtol=1e-3)
 
 
 def test_padding_changes_neither_loss_nor_gradient():
-    batch = collate(toys.random_samples([4, 31]), CPU.device)
+    batch = collate(toys.random_samples([4, 31]), CPU)
     ids, real, scored = (
         torch.nn.functional.pad(x, (0, 50)) for x in (batch.inputs["input_ids"], batch.real, batch.scored)
     )

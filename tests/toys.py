@@ -1,11 +1,12 @@
 """Tiny models, a tokenizer and text, all built on the spot."""
 
+import json
 import random
 import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import BertTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from paredown.data.samples import Sample
 from paredown.families import FAMILIES
@@ -23,17 +24,15 @@ TEMPLATE = (
 # Keeps a whole job on a toy to a second or so.
 QUICK = {"seq_len": 64, "eval_tokens": 256, "own_tokens": 256, "quiet": True, "device": "cpu", "dtype": "float32"}
 
-_HOMES = {"cat": "garden", "dog": "yard", "fox": "forest", "owl": "barn", "bee": "meadow", "eel": "river"}
+HOMES = {"cat": "garden", "dog": "yard", "fox": "forest", "owl": "barn", "bee": "meadow", "eel": "river"}
 
 
 def sentences(count, seed=0):
     """Text with something to learn: each animal has its own home."""
     rng = random.Random(seed)
-    animals = rng.choices(list(_HOMES), k=count)
+    animals = rng.choices(list(HOMES), k=count)
     verbs = rng.choices(["sleeps", "hides", "plays", "waits"], k=count)
-    return [
-        f"The {a} {v} in the {_HOMES[a]} on day {rng.randrange(1000)}." for a, v in zip(animals, verbs, strict=True)
-    ]
+    return [f"The {a} {v} in the {HOMES[a]} on day {rng.randrange(1000)}." for a, v in zip(animals, verbs, strict=True)]
 
 
 def make_tokenizer(seed=0, template=TEMPLATE):
@@ -51,6 +50,20 @@ def make_tokenizer(seed=0, template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
     )
+
+
+def make_qwen_tokenizer():
+    """transformers reads the tokenizer of every qwen2 folder in Qwen's own way."""
+    spec = json.loads(make_tokenizer().backend_tokenizer.to_str())["model"]
+    named = dict.fromkeys(("eos_token", "pad_token", "unk_token"), "<|end|>")
+    return Qwen2Tokenizer(vocab=spec["vocab"], merges=list(map(tuple, spec["merges"])), **named)
+
+
+def make_wordpiece():
+    letters = [prefix + letter for letter in string.ascii_lowercase + string.digits + ".?" for prefix in ("", "##")]
+    words = sorted({word for text in sentences(300) for word in text.lower()[:-1].split() if len(word) > 1})
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *reversed(words)][:VOCAB]
+    return BertTokenizer(vocab={token: number for number, token in enumerate(tokens)})
 
 
 def make_sentencepiece():

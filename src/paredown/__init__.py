@@ -5,8 +5,20 @@ import paredown
 result = paredown.compress("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%", output="small")
 """
 
-from paredown.api import compress, distill, evaluate, generate, inspect, prune
+from paredown.api import compress, distill, evaluate, finetune, generate, inspect, load, prune, run
 from paredown.errors import ParedownError
 from paredown.version import __version__
 
-__all__ = ["ParedownError", "__version__", "compress", "distill", "evaluate", "generate", "inspect", "prune"]
+__all__ = [
+    "ParedownError",
+    "__version__",
+    "compress",
+    "distill",
+    "evaluate",
+    "finetune",
+    "generate",
+    "inspect",
+    "load",
+    "prune",
+    "run",
+]

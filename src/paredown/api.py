@@ -17,11 +17,13 @@ from paredown.options import (
     DataOptions,
     DistillOptions,
     GenerateOptions,
+    InspectOptions,
     JobOptions,
     PruneOptions,
-    ShapeOptions,
+    TrainOptions,
     build,
 )
+from paredown.recipes import read_recipe
 
 if TYPE_CHECKING:
     from paredown.checkpoint.source import Result, Source
@@ -36,7 +38,7 @@ def compress(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
 
 
 def prune(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
-    """Remove layers and MLP neurons, and repair what stays. No training.
+    """Remove layers, neurons, heads and channels, and repair what stays. No distillation.
 
     result = paredown.prune(model, keep=0.75, data="notes.txt")
     """
@@ -49,6 +51,39 @@ def distill(student: Any, *, teacher: Any, tokenizer: Any = None, **options: Any
     result = paredown.distill("small", teacher="large", tokens="2M", output="better")
     """
     return _run_job("distill", teacher, student, tokenizer, build(DistillOptions, options))
+
+
+def finetune(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
+    """Train a model on data, with no teacher: raw text continues pre-training, and chats tune it on their answers.
+
+    result = paredown.finetune("small", data="corpus.txt", tokens="2M", output="better")
+    """
+    return _run_job("finetune", model, None, tokenizer, build(TrainOptions, options))
+
+
+def run(
+    recipe: str | PathLike[str], *, model: Any = None, data: Any = None, output: Any = None, **options: Any
+) -> Result:
+    """Run a bundled recipe or a recipe file. Further keywords go to every step that has such an option.
+
+    result = paredown.run("glm-4-9b-half", data="chats.jsonl", output="glm-small")
+    """
+    tokenizer = options.pop("tokenizer", None)
+    checked = read_recipe(recipe, model, data, output, options)
+    from paredown.commands.run import run
+
+    with _running():
+        return run(checked, _source(checked.model, tokenizer))
+
+
+def load(model: str | PathLike[str], *, dtype: Any = None, device: Any = None) -> Any:
+    """A transformers model from a folder or a hub name. Unlike `from_pretrained`, it also opens `--uneven` outputs.
+
+    model = paredown.load("small", dtype=torch.float32)
+    """
+    from paredown.checkpoint.source import load
+
+    return load(_source(model), dtype, device)
 
 
 def evaluate(*models: Any, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
@@ -69,7 +104,7 @@ def inspect(model: Any, **options: Any) -> dict[str, Any]:
 
     paredown.inspect("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%")["candidates"]
     """
-    checked = build(ShapeOptions, options)
+    checked = build(InspectOptions, options)
     from paredown.commands.inspect import inspect
 
     with _running():

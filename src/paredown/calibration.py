@@ -1,37 +1,75 @@
 """Carries calibration data through a tower one block at a time, and sums statistics on the way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paredown.taps import intercept
+from paredown.family import Branch, Tower
+from paredown.shelf import Shelf
+from paredown.taps import bypass, intercept
 from paredown.tasks import Batch, Task
 
 
-@dataclass(frozen=True)
-class Call:
-    """How the model calls its blocks on one batch."""
+class Calibration:
+    """Some batches, and named streams of them that wait on a shelf between blocks.
 
-    real: Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    The last `held_out` batches are for checking, and must stay out of all statistics.
+    """
 
-    def __call__(self, block: nn.Module, stream: Tensor) -> Tensor:
-        return block(stream, *self.args, **self.kwargs)
+    def __init__(self, task: Task, tower: Tower, batches: Sequence[Batch], shelf: Shelf, held_out: int = 0) -> None:
+        self.task, self.tower, self.batches, self.shelf = task, tower, batches, shelf
+        self.all = range(len(batches))
+        self.learning, self.held_out = self.all[: len(batches) - held_out], self.all[len(batches) - held_out :]
+        self.tokens = sum(batches[index].tokens for index in self.learning)
+        self.calls: list[list[tuple[tuple[Any, ...], dict[str, Any]]]] = []  # masks and positions, by batch and block
+
+    def __getitem__(self, key: tuple[Hashable, int]) -> Tensor:
+        return self.shelf[id(self), *key]
+
+    def __setitem__(self, key: tuple[Hashable, int], stream: Tensor) -> None:
+        self.shelf[id(self), *key] = stream
+
+    def discard(self, *streams: Hashable) -> None:
+        for stream in streams:
+            for index in self.all:
+                self.shelf.discard((id(self), stream, index))
+
+    def enter(self, model: Any, stream: Hashable) -> None:
+        """Start a stream at the model's first block. The first model to enter says how blocks are called."""
+        for index, batch in enumerate(self.batches):
+            with bypass(model.get_submodule(self.tower.blocks)) as calls:
+                self.task.features(model, batch)
+            self[stream, index] = calls[0][0][0]
+            if len(self.calls) == index:
+                self.calls.append([(args[1:], kwargs) for args, kwargs in calls])
+
+    def call(self, block: nn.Module, number: int, stream: Tensor, index: int) -> Tensor:
+        args, kwargs = self.calls[index][number]
+        return block(stream, *args, **kwargs)
+
+    def call_until(self, block: nn.Module, number: int, stream: Tensor, index: int, branch: Branch) -> Tensor:
+        """The stream as it reaches one of the block's branches."""
+        return intercept(block.get_submodule(branch.entry), partial(self.call, block, number, stream, index))[0][0]
+
+    def advance(self, block: nn.Module, number: int, stream: Hashable, into: Hashable | None = None) -> None:
+        for index in self.all:
+            self[stream if into is None else into, index] = self.call(block, number, self[stream, index], index)
+
+    def leave(self, model: Any, stream: Tensor, index: int) -> Tensor:
+        """What the model's head would read if its last block gave this stream."""
+        with bypass(model.get_submodule(self.tower.blocks), stream):
+            return self.task.features(model, self.batches[index])
 
 
-def enter(model: Any, first_block: nn.Module, task: Task, batches: Sequence[Batch]) -> tuple[list[Call], list[Tensor]]:
-    """Run each batch as far as the first block: the masks and positions that the model passes to it, and the stream."""
-    calls, streams = [], []
-    for batch in batches:
-        (stream, *args), kwargs = intercept(first_block, partial(task.features, model, batch))
-        calls.append(Call(batch.real, tuple(args), kwargs))
-        streams.append(stream)
-    return calls, streams
+def run_branch(block: nn.Module, branch: Branch, stream: Tensor) -> Tensor:
+    """The stream after a branch that treats each position alone."""
+    added = stream
+    for name in filter(None, (branch.norm, *branch.modules, branch.output_norm)):
+        added = block.get_submodule(name)(added)
+    return block.get_submodule(branch.sum_norm)(stream + added) if branch.sum_norm else stream + added
 
 
 def token_weights(stream: Tensor, real: Tensor) -> Tensor:
@@ -58,7 +96,10 @@ class Gram:
             self.upper[start:end, start:] += product(wide[:, start:end], wide[:, start:], rows.dtype)
 
     def matrix(self) -> Tensor:
-        return self.upper.triu() + self.upper.triu(1).T
+        """Mirrored in place: for a wide layer, a copy is a large part of all memory."""
+        for start in range(self.strip, len(self.upper), self.strip):
+            self.upper[start : start + self.strip, :start] = self.upper[:start, start : start + self.strip].T
+        return self.upper
 
 
 def product(left: Tensor, right: Tensor, precision: torch.dtype) -> Tensor:

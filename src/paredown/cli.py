@@ -10,16 +10,18 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.conf import FlagCreatePairsOff, arg
 
-from paredown import api
+from paredown import api, recipes
 from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
     DataOptions,
     DistillOptions,
     GenerateOptions,
+    InspectOptions,
     JobOptions,
     PruneOptions,
-    ShapeOptions,
+    RecipeOptions,
+    TrainOptions,
 )
 from paredown.report.terminal import printable, show_inspection, show_results
 from paredown.version import __version__
@@ -36,13 +38,18 @@ def compress(model: Model, /, options: Flags[CompressOptions], json: Json = Fals
 
 
 def prune(model: Model, /, options: Flags[PruneOptions], json: Json = False) -> None:
-    """Remove layers and MLP neurons, and repair what stays. No training."""
+    """Remove layers, neurons, heads and channels, and repair what stays. No distillation."""
     _job(api.prune, model, options, json)
 
 
 def distill(student: Model, /, teacher: Model, options: Flags[DistillOptions], json: Json = False) -> None:
     """Train a student on the predictions of a teacher with the same tokenizer."""
     _job(api.distill, student, options, json, teacher=teacher)
+
+
+def finetune(model: Model, /, options: Flags[TrainOptions], json: Json = False) -> None:
+    """Train a model on text or chats, with no teacher."""
+    _job(api.finetune, model, options, json)
 
 
 def evaluate(
@@ -55,7 +62,7 @@ def evaluate(
     _show(api.evaluate(*models, **asdict(options)), show_results, json)
 
 
-def inspect(model: Model, /, options: Flags[ShapeOptions], json: Json = False) -> None:
+def inspect(model: Model, /, options: Flags[InspectOptions], json: Json = False) -> None:
     """Show a model's structure and sizes, and the shapes that meet a size. Reads no weights."""
     _show(api.inspect(model, **asdict(options)), show_inspection, json)
 
@@ -64,6 +71,28 @@ def generate(model: Model, prompt: Annotated[str, arg(metavar="PROMPT")], /, opt
     """Answer a prompt, through the model's chat template."""
     api.generate(model, prompt, stream=lambda piece: print(printable(piece), end="", flush=True), **asdict(options))
     print()
+
+
+def run(
+    recipe: Annotated[str | None, arg(metavar="NAME|RECIPE.yaml", help="A bundled recipe or a file.")] = None,
+    /,
+    options: Flags[RecipeOptions] = RecipeOptions(),  # noqa: B008
+    json: Json = False,
+) -> None:
+    """Run a recipe: a list of commands, all checked before the first one runs."""
+    if options.list:
+        print("\n".join(f"{name:<28}{text}" for name, text in recipes.descriptions().items()))
+    elif recipe is None:
+        raise ParedownError("No recipe was given. Name a file, or one of those that `paredown run --list` shows.")
+    elif options.copy:
+        print(printable(f"Copied to {recipes.copy(recipe, options.output)}."))
+    else:
+        settings = recipes.read_settings(options.set) | {
+            name: True for name in ("overwrite", "quiet") if getattr(options, name)
+        }
+        given = {"model": options.model, "data": options.data, "output": options.output}
+        result = api.run(recipe, **settings | {name: value for name, value in given.items() if value})
+        _finish(result, options.output or str(result.output), json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -92,10 +121,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _job(verb: Callable[..., Any], model: str, options: JobOptions, json: bool, **others: str) -> None:
     if options.output is None:
         raise ParedownError("No output folder was given. Add -o DIR.")
-    result = verb(model, **others, **asdict(options))
+    _finish(verb(model, **others, **asdict(options)), options.output, json)
+
+
+def _finish(result: Any, output: str, json: bool) -> None:
     _show(result.record, show_results, json)
     if not json:
-        print(printable(f"Saved to {options.output}. The report is {options.output.rstrip('/')}/report.html."))
+        print(printable(f"Saved to {output}. The report is {output.rstrip('/')}/report.html."))
 
 
 def _show(result: dict[str, Any], as_text: Callable[[dict[str, Any]], None], json: bool) -> None:
@@ -115,6 +147,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect,
     "prune": prune,
     "distill": distill,
+    "finetune": finetune,
     "eval": evaluate,
     "generate": generate,
+    "run": run,
 }

@@ -17,6 +17,8 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype  # of matrix products; never fp16, whose range is too small for the activations of many models
     pass_tokens: int  # the most tokens in one forward pass
+    context: int = 2**31  # no row is padded beyond this: a model may have no further positions
+    most_memory: int | None = None  # the user's limit
 
     def __str__(self) -> str:
         name = str(self.device)
@@ -32,9 +34,10 @@ class Hardware:
 
     def memory(self) -> int:
         """Bytes that the device has in all."""
+        total = psutil.virtual_memory().total
         if self.device.type == "cuda":
-            return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total
+            total = torch.cuda.get_device_properties(self.device).total_memory
+        return min(total, self.most_memory or total)
 
     def place(self, module: nn.Module, trained: Collection[str] = ()) -> Any:
         """A copy in eval mode on this device. Frozen tensors that need no conversion are shared with `module`.

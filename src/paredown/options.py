@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from tyro.conf import UseAppendAction, arg
 
 from paredown.errors import ParedownError
-from paredown.sizes import parse_count, parse_seconds, parse_size
+from paredown.sizes import parse_bytes, parse_count, parse_seconds, parse_size
 
 Sources = Annotated[list[str], UseAppendAction, arg(metavar="PATH|NAME")]
 Count = Annotated[int | str | None, arg(metavar="COUNT")]
@@ -65,22 +65,54 @@ class ShapeOptions(Options):
     """Keep exactly this many layers."""
     intermediate_size: Number = None
     """Keep exactly this many neurons in each MLP."""
+    hidden_size: Number = None
+    """Keep exactly this width of the residual stream."""
+    num_attention_heads: Number = None
+    """Keep exactly this many query heads in each layer."""
+    num_key_value_heads: Number = None
+    """Keep exactly this many key-value heads in each layer."""
+    vocab_size: Annotated[int | str | None, arg(metavar="COUNT|auto")] = None
+    """Trim the vocabulary to this many tokens, or with auto to those that --data needs. None: it stays whole."""
     keep_layers: Annotated[str | None, arg(metavar="LIST")] = None
     """Keep exactly these layers, counted from 0: 0-4,19-23."""
+    for_: Annotated[Literal["all", "transformers"], arg(name="for")] = "all"
+    """all: the shape also loads in vLLM and llama.cpp, where the original does. transformers lifts those limits."""
+    uneven: bool = False
+    """Give each layer its own number of neurons and heads. Only paredown.load can load the result."""
 
     @property
     def asks_for_shape(self) -> bool:
-        return any(getattr(self, option.name) is not None for option in fields(ShapeOptions))
+        return any(option.default is None and getattr(self, option.name) is not None for option in fields(ShapeOptions))
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(ShapeOptions):
+    context: Count = None
+    """Tokens of context, for the FLOPs and the KV cache. None: 4096, or the model's context if that is shorter."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PruneOptions(JobOptions, ShapeOptions):
+    effort: Literal["normal", "fast"] = "normal"
+    """fast takes a tenth of the time: few tokens, no trials of shapes and no gradient steps."""
     calibration_tokens: Count = None
-    """Tokens from which neurons are scored and weights repaired."""
+    """Tokens from which shapes are chosen and weights repaired. None: by --effort."""
+    prefer: Literal["quality", "speed"] = "quality"
+    """speed: the shape that decodes fastest on this device, of those with at most twice the least damage."""
+    method: Literal["obs", "magnitude", "gradient", "activation"] = "obs"
+    """What scores the units. obs is the error that is left after repair; the others are for comparison."""
+    no_repair: bool = False
+    """Only cut, and refit nothing. For comparison."""
+    max_memory: Annotated[str | None, arg(metavar="BYTES")] = None
+    """Plan for this much of the device's memory: 16GB. None: all that it has."""
+
+    @property
+    def repair(self) -> bool:
+        return not self.no_repair
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillOptions(JobOptions):
+class TrainOptions(JobOptions):
     tokens: Count = None
     """Train on this many tokens: 500k, 2M."""
     steps: Number = None
@@ -93,6 +125,10 @@ class DistillOptions(JobOptions):
     """Tokens in one step."""
     learning_rate: Annotated[float | None, arg(metavar="FLOAT")] = None
     """Peak learning rate. None: in proportion to the size of the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillOptions(TrainOptions):
     loss: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
     """The divergence between the teacher's and the student's predictions."""
     temperature: float = 1.0
@@ -120,12 +156,33 @@ class GenerateOptions(RunOptions):
     """Continue the prompt as plain text, without the chat template."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions(Options):
+    model: Annotated[str | None, arg(metavar="MODEL")] = None
+    """Use this model in place of the recipe's."""
+    data: Sources = field(default_factory=list)
+    """Use this data in place of the recipe's."""
+    output: Annotated[str | None, arg(aliases=["-o"], metavar="DIR")] = None
+    """The folder to write, in place of the recipe's."""
+    set: Annotated[Sources, arg(metavar="KEY=VALUE")] = field(default_factory=list)
+    """Set an option in every step that has it: --set tokens=1M."""
+    overwrite: bool = False
+    """Replace the output folder, if paredown wrote it."""
+    quiet: bool = False
+    """Show no plan and no progress."""
+    copy: bool = False
+    """Only copy the recipe to the current folder, or to -o."""
+    list: bool = False
+    """Only list the bundled recipes."""
+
+
 T = TypeVar("T", bound=Options)
 
 
 def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
     """Options from keywords. None stands for an option that is left out."""
     known = {option.name: option.type for option in fields(kind)}
+    keywords = {"for_" if key == "for" else key: value for key, value in keywords.items()}
     for key in keywords:
         if key not in known:
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
@@ -137,7 +194,7 @@ def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.rstrip("_").replace("_", "-")
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:
@@ -151,6 +208,12 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
     if name == "keep":
         parse_size(value)
+    elif name == "max_memory":
+        parse_bytes(value, flag(name))
+    elif name == "vocab_size":
+        return value if value == "auto" else parse_count(value, flag(name))
+    elif kind is bool:
+        _require(isinstance(value, bool), name, value, "true or false")
     elif name == "max_time":
         return parse_seconds(value, flag(name))
     elif kind is Count:

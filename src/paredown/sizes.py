@@ -46,6 +46,13 @@ def parse_count(value: str | float, flag: str) -> int:
     return int(number * _COUNTS[unit])
 
 
+def parse_bytes(value: str, flag: str) -> int:
+    number, unit = _split(value)
+    if unit not in _BYTES or number <= 0:
+        raise ParedownError(f"{flag} {value} is not an amount of memory. Write it as 16GB or 500MB.")
+    return int(number * _BYTES[unit])
+
+
 def parse_seconds(value: str | float, flag: str) -> float:
     number, unit = _split(value)
     if unit not in _SECONDS or number <= 0:

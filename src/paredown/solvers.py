@@ -6,44 +6,71 @@ from torch import Tensor
 _ROUNDS = 10  # more rounds measure no better
 
 
-def ridge_inverse(gram: Tensor, ridge: float) -> Tensor:
-    """(H + ridge diag(H))^-1, computed on the correlations so that fp32 suffices for inputs of any scale."""
-    scale, correlation = _damped_correlation(gram, ridge)
-    return torch.cholesky_inverse(torch.linalg.cholesky(correlation)) / scale / scale[:, None]
-
-
 def ridge_regression(gram: Tensor, cross: Tensor, ridge: float) -> Tensor:
     """The (outputs, inputs) weight that predicts Y from X, given H = X'X and X'Y, shrunk towards zero."""
-    scale, correlation = _damped_correlation(gram, ridge)
-    return torch.cholesky_solve(cross / scale[:, None], torch.linalg.cholesky(correlation)).T / scale
+    scale, factor = _damped_factor(gram, ridge)
+    half = torch.linalg.solve_triangular(factor, cross / scale[:, None], upper=False)
+    return torch.linalg.solve_triangular(factor.T, half, upper=True).T / scale
 
 
-def remove_columns(
-    weight: Tensor, gram: Tensor, keep: int, ridge: float, metric: Tensor | None = None
-) -> tuple[list[int], Tensor]:
-    """Optimal Brain Surgeon on whole columns: the kept ones, and the refitted weight, which is zero elsewhere.
+class Surgeon:
+    """Optimal Brain Surgeon on whole columns: removes inputs of a linear layer, and refits those that stay.
 
-    Removing column j and refitting the others adds |M W_j|^2 / (H^-1)_jj to the squared error, measured through the
-    output metric M. The cheapest go in rounds, after each of which W and H^-1 are brought up to date.
+    Removing the columns g adds tr(M W_g [(H^-1)_gg]^-1 (M W_g)') to the squared error, measured through the output
+    metric M. After each removal, W and H^-1 are brought up to date.
     """
-    outputs, columns = weight.shape
-    inverse = ridge_inverse(gram, ridge)
-    both = torch.cat([weight, weight if metric is None else metric @ weight])
-    alive = torch.ones(columns, dtype=torch.bool, device=weight.device)
-    for count in filter(None, torch.linspace(0, columns - keep, _ROUNDS + 1).round().long().diff().tolist()):
-        cost = both[outputs:].square().sum(0) / inverse.diagonal()
-        gone = cost.masked_fill(~alive, torch.inf).argsort(stable=True)[:count]
-        rows = inverse[gone]
-        spread = torch.cholesky_solve(rows, torch.linalg.cholesky(rows[:, gone]))
-        both.addmm_(both[:, gone], spread, alpha=-1)
-        inverse.addmm_(rows.T, spread, alpha=-1)
-        alive[gone] = False
-    return alive.nonzero()[:, 0].tolist(), both[:outputs] * alive
+
+    def __init__(self, weight: Tensor, gram: Tensor, ridge: float, metric: Tensor | None = None) -> None:
+        scale, factor = _damped_factor(gram, ridge)
+        self.inverse = torch.cholesky_inverse(factor, out=factor).T.div_(scale).div_(scale[:, None])
+        self.outputs = len(weight)
+        self.both = torch.cat([weight, weight if metric is None else metric @ weight])
+        self.alive = torch.ones(weight.shape[1], dtype=torch.bool, device=weight.device)
+
+    @property
+    def weight(self) -> Tensor:
+        """Zero in the removed columns."""
+        return self.both[: self.outputs] * self.alive
+
+    def remove(self, columns: Tensor) -> None:
+        for part in columns.to(self.alive.device).split(1024):
+            rows = self.inverse[part]
+            spread = torch.cholesky_solve(rows, torch.linalg.cholesky(rows[:, part]))
+            self.both.addmm_(self.both[:, part], spread, alpha=-1)
+            self.inverse.addmm_(rows.T, spread, alpha=-1)
+            self.alive[part] = False
+
+    def costs(self, groups: Tensor) -> Tensor:
+        """The cost of removing each row of `groups`, which holds the numbers of living columns."""
+        measured = self.both[self.outputs :]
+        if groups.shape[1] == 1:
+            return (torch.linalg.vector_norm(measured, dim=0).square() / self.inverse.diagonal())[groups[:, 0]]
+        factors = torch.linalg.cholesky(self.inverse[groups[:, :, None], groups[:, None, :]])
+        return torch.linalg.solve_triangular(factors, measured.T[groups], upper=False).square().sum((1, 2))
+
+    def thin(self, units: Tensor, keep: int, scores: Tensor | None = None) -> Tensor:
+        """Leave `keep` units in each pool of `units`, which is (pools, units, columns). Returns their positions.
+
+        The cheapest go, in rounds. Where `scores` (pools, units) are given, the lowest of those go instead.
+        """
+        units = units.to(self.alive.device)
+        left = torch.arange(units.shape[1], device=units.device).expand(len(units), -1)
+        pools = torch.arange(len(units), device=units.device)[:, None]
+        for count in filter(None, torch.linspace(0, units.shape[1] - keep, _ROUNDS + 1).round().long().diff().tolist()):
+            if scores is None:
+                costs = self.costs(units[pools, left].flatten(0, 1)).view_as(left)
+            else:
+                costs = scores.to(units.device)[pools, left]
+            ordered = left.gather(1, costs.argsort(dim=1, stable=True))
+            self.remove(units[pools, ordered[:, :count]].flatten())
+            left = ordered[:, count:].sort().values
+        return left.cpu()
 
 
-def _damped_correlation(gram: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+def _damped_factor(gram: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """The Cholesky factor of H + ridge diag(H), taken on the correlations so that fp32 suffices for any scale."""
     energy = gram.diagonal()
     scale = (energy + 1e-6 * energy.median() + 1e-20).sqrt()  # an input may never be active
-    correlation = gram / scale / scale[:, None]
+    correlation = (gram / scale).div_(scale[:, None]).T  # in LAPACK's order, which lets it work in place
     correlation.diagonal().fill_(1 + ridge)
-    return scale, correlation
+    return scale, torch.linalg.cholesky(correlation, out=correlation)

@@ -1,74 +1,20 @@
-"""How a model family is described, and what follows from a description.
-
-A weight's shape is written in named dimensions: axes are separated by commas, `*` nests dimensions (outermost first)
-and `+` concatenates them. A query weight is "heads*head_dim, hidden"; a fused gate and up is "mlp+mlp, hidden".
-An axis that is never cut may be given as a number.
-"""
+"""What follows from a family's description for one model."""
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from operator import attrgetter
+from functools import cached_property, reduce
 from typing import Any
 
 from torch import nn
 
 from paredown.errors import ParedownError
+from paredown.family import Family, Shape, Tower
 
 Axis = tuple[tuple[str, ...], ...]  # concatenated segments, each a product of dimensions
-Shape = Mapping[str, int]  # config field -> value, for the fields that change
-
-
-@dataclass(frozen=True)
-class Dim:
-    """A named dimension. Dimensions with the same config field share a size, but not their kept indices."""
-
-    field: str  # dotted where the config is nested: "text_config.hidden_size"
-    meaning: str
-    per_block: bool = False  # each block keeps its own indices
-
-
-@dataclass(frozen=True)
-class Branch:
-    """A sublayer that adds to the residual stream. Module names are relative to the block."""
-
-    name: str
-    dim: str  # the dimension along the input of `output`
-    norm: str
-    module: str
-    output: str  # the linear layer that writes to the stream, and that repair refits
-    norm_first: bool = True  # stream + module(norm(stream)), not norm(stream + module(stream))
-    reads: str | None = None  # the other tower that it attends to
-
-
-@dataclass(frozen=True)
-class Tower:
-    """A stack of equal blocks."""
-
-    name: str
-    blocks: str  # path of the ModuleList
-    depth: str  # config field with the number of blocks
-    weights: Mapping[str, str]  # name inside a block -> shape
-    branches: tuple[Branch, ...] = ()
-    per_layer: tuple[str, ...] = ()  # config lists with one entry for each block
-
-    def prefix(self, block: int) -> str:
-        return f"{self.blocks}.{block}."
-
-    def branch(self, name: str) -> Branch:
-        return next(branch for branch in self.branches if branch.name == name)
-
-
-@dataclass(frozen=True)
-class Family:
-    """Everything that paredown knows about an architecture. Weights that a config leaves out may be listed."""
-
-    task: str
-    dims: Mapping[str, Dim]
-    towers: tuple[Tower, ...]
-    weights: Mapping[str, str]  # outside the towers
+UNEVEN = "paredown_uneven"  # the config key under which each block has sizes of its own
+UNEVEN_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -89,14 +35,14 @@ class Structure:
     """A family's description, checked against one model. The model may be on the meta device."""
 
     def __init__(self, family: Family, model: Any) -> None:
-        self.family = family
-        self.config = model.config
+        self.family, self.config, self.kind = family, model.config, type(model)
+        self.uneven = block_shapes(model.config)
         self.weights: dict[str, Weight] = {}  # every name, tied ones too
         self.tied: dict[str, str] = {}  # name -> the earlier name of the same tensor
         owners: dict[int, str] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self.weights[name] = self._describe(name)
-            if (expected := self._shape_of(self.weights[name], {})) != tuple(parameter.shape):
+            if (expected := self.tensor_shape(name)) != tuple(parameter.shape):
                 raise ParedownError(
                     f"The parameter {name} has shape {tuple(parameter.shape)}, but the model's config implies "
                     f"{expected}. Start from a checkpoint whose config matches its weights."
@@ -106,46 +52,95 @@ class Structure:
 
     @cached_property
     def shape(self) -> dict[str, int]:
-        """The present value of every config field that sizes a weight."""
-        fields = [tower.depth for tower in self.family.towers] + [dim.field for dim in self.family.dims.values()]
-        return {field: attrgetter(field)(self.config) for field in fields}
+        """The present value of every config field that sizes a weight; the largest, where blocks differ."""
+        shape = {tower.depth: _get(self.config, tower.depth) for tower in self.family.towers}
+        for dim in self.family.dims.values():
+            value = _get(self.config, dim.key or dim.field)
+            shape[dim.field] = dim.default(self.config) if value is None and dim.default else value
+        return shape
 
-    def size(self, dim: str) -> int:
-        return int(dim) if dim.isdigit() else self.shape[self.family.dims[dim].field]
+    @property
+    def tower(self) -> Tower:
+        """The tower, of a family that has only one."""
+        (tower,) = self.family.towers
+        return tower
+
+    def size(self, dim: str, shape: Shape | None = None) -> int:
+        return int(dim) if dim.isdigit() else (shape or self.shape)[self.family.dims[dim].field]
 
     def depth(self, tower: Tower) -> int:
         return self.shape[tower.depth]
 
+    def names(self, tower: Tower | None = None, block: int = 0) -> list[str]:
+        """The unique parameters of one block, or else those outside the towers."""
+        own = (name for name, weight in self.weights.items() if weight.tower is tower and weight.block == block)
+        return [name for name in own if name not in self.tied]
+
+    def groups(self) -> list[list[str]]:
+        """All unique parameters, in portions that are small enough to be in memory one at a time."""
+        blocks = [self.names(tower, block) for tower in self.family.towers for block in range(self.depth(tower))]
+        return [[name] for name in self.names()] + blocks
+
+    def tensor_shape(self, name: str) -> tuple[int, ...]:
+        weight = self.weights[name]
+        own = self.uneven[weight.block] if self.uneven and weight.tower else {}
+        return self._sized(weight, {**self.shape, **own})
+
     def count(self, shape: Shape | None = None) -> int:
-        """Unique parameters of this model at another shape."""
+        """Unique parameters of this model, or of one like it with another shape."""
         return sum(self.parts(shape).values())
 
     def parts(self, shape: Shape | None = None) -> dict[str, int]:
         """Unique parameters by part: the vocabulary matrices, each branch of each tower, and the rest."""
-        shape = {**self.shape, **(shape or {})}
+        whole = {**self.shape, **(shape or {})}
         parts: dict[str, int] = {}
-        for name, weight in self.weights.items():
-            if name in self.tied or weight.block > 0:
-                continue
-            copies = shape[weight.tower.depth] if weight.tower else 1
-            part = self._part_of(weight)
-            parts[part] = parts.get(part, 0) + copies * math.prod(self._shape_of(weight, shape))
+        for part, weight in self._kinds:
+            count = math.prod(self._sized(weight, whole))
+            if weight.tower and self.uneven and shape is None:
+                count = sum(math.prod(self._sized(weight, {**whole, **own})) for own in self.uneven)
+            elif weight.tower:
+                count *= whole[weight.tower.depth]
+            parts[part] = parts.get(part, 0) + count
         return parts
 
-    def resized(self, shape: Shape, layers: Mapping[str, list[int]]) -> Any:
+    def cache_values(self, context: int, shape: Shape | None = None) -> int:
+        """Keys and values that decoding holds for one sequence. A sliding layer holds only its window."""
+        shape = {**self.shape, **(shape or {})}
+        heads = self.size("kv_heads" if "kv_heads" in self.family.dims else "heads", shape)
+        return 2 * heads * self.size("head_dim") * self._attended(context, shape)
+
+    def flops(self, context: int, shape: Shape | None = None, head: bool = True) -> int:
+        """For one token that attends to `context` others: two for each weight of a product, and attention's own."""
+        shape = {**self.shape, **(shape or {})}
+        matrices = (weight for _, weight in self._kinds if weight.tower and len(weight.axes) == 2)
+        products = shape[self.tower.depth] * sum(math.prod(self._sized(weight, shape)) for weight in matrices)
+        products += head * self.size("vocab", shape) * self.size("hidden", shape)
+        return 2 * products + 4 * self.size("heads", shape) * self.size("head_dim") * self._attended(context, shape)
+
+    def resized(self, shape: Shape, layers: Mapping[str, Sequence[int]], uneven: Sequence[Shape] = ()) -> Any:
         """A copy of the config with new sizes, and with its per-layer lists cut to the kept layers."""
-        config = copy.deepcopy(self.config)
-        changes: dict[str, Any] = dict(shape)
+        config = sized_config(self.family, self.config, {**self.shape, **shape})
         for tower in self.family.towers:
             for field in tower.per_layer if tower.name in layers else ():
-                changes[field] = [attrgetter(field)(config)[block] for block in layers[tower.name]]
-        for field, value in changes.items():
-            parent, _, leaf = field.rpartition(".")
-            setattr(attrgetter(parent)(config) if parent else config, leaf, value)
+                if values := _get(config, field):
+                    _set(config, field, [values[block] for block in layers[tower.name]])
+        if uneven:
+            setattr(config, UNEVEN, {"version": UNEVEN_VERSION, "layers": list(map(dict, uneven))})
         return config
 
     def blocks(self, model: nn.Module, tower: Tower) -> list[nn.Module]:
         return list(model.get_submodule(tower.blocks).children())
+
+    @cached_property
+    def _kinds(self) -> list[tuple[str, Weight]]:
+        unique = (weight for name, weight in self.weights.items() if name not in self.tied and weight.block == 0)
+        return [(self._part_of(weight), weight) for weight in unique]
+
+    def _attended(self, context: int, shape: Shape) -> int:
+        """Summed over the layers."""
+        depth, window = shape[self.tower.depth], getattr(self.config, "sliding_window", None) or context
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * depth
+        return sum(min(window, context) if kind == "sliding_attention" else context for kind in kinds[:depth])
 
     def _describe(self, name: str) -> Weight:
         if name in self.family.weights:
@@ -159,20 +154,44 @@ class Structure:
             "Merge or remove it first."
         )
 
-    def _shape_of(self, weight: Weight, shape: Shape) -> tuple[int, ...]:
-        sizes = {dim: shape.get(self.family.dims[dim].field, self.size(dim)) for dim in weight.dims}
-        return tuple(
-            sum(math.prod(sizes.get(dim) or int(dim) for dim in part) for part in axis) for axis in weight.axes
-        )
+    def _sized(self, weight: Weight, shape: Shape) -> tuple[int, ...]:
+        return tuple(sum(math.prod(self.size(dim, shape) for dim in part) for part in axis) for axis in weight.axes)
 
     def _part_of(self, weight: Weight) -> str:
         if "vocab" in weight.dims:
             return "embeddings"
         if tower := weight.tower:
             for branch in tower.branches:
-                if weight.local.startswith(branch.module + "."):
+                if weight.local.startswith(tuple(module + "." for module in branch.modules)):
                     return f"{tower.name} {branch.name}" if len(self.family.towers) > 1 else branch.name
         return "other"
+
+
+def block_shapes(config: Any) -> list[Shape]:
+    """Each block's own sizes. Empty for a stock model."""
+    if (stored := getattr(config, UNEVEN, None)) is None:
+        return []
+    if stored.get("version") != UNEVEN_VERSION:
+        raise ParedownError(f"This uneven model has format version {stored.get('version')}. Upgrade paredown.")
+    return stored["layers"]
+
+
+def sized_config(family: Family, config: Any, shape: Shape) -> Any:
+    """A copy with these sizes spelt out, so that none is derived anew from the others."""
+    config, keys = copy.deepcopy(config), {dim.field: dim.key for dim in family.dims.values()}
+    for field, value in shape.items():
+        if (key := keys.get(field, "")) is not None:
+            _set(config, key or field, value)
+    return config
+
+
+def _get(config: Any, field: str) -> Any:
+    return reduce(lambda parent, name: getattr(parent, name, None), field.split("."), config)
+
+
+def _set(config: Any, field: str, value: Any) -> None:
+    parent, _, leaf = field.rpartition(".")
+    setattr(_get(config, parent) if parent else config, leaf, value)
 
 
 def _parse(shape: str) -> tuple[Axis, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paredown.errors import ParedownError
+from paredown.assembly import assemble
 from paredown.plan import Plan
 from paredown.structure import Axis, Structure, Weight
 
@@ -23,33 +23,38 @@ def cut(structure: Structure, plan: Plan, tensors: Mapping[str, Tensor]) -> dict
                 continue
             name = tower.prefix(layers.index(weight.block)) + weight.local
         for position, axis in enumerate(weight.axes):
-            index = _kept_along(structure, plan, weight, axis)
-            if len(index) < tensor.shape[position]:
+            if (basis := plan.bases.get(axis[0][0])) is not None:
+                tensor = transform(tensor.movedim(position, -1), basis).movedim(-1, position)
+            elif (index := _kept_along(structure, plan, weight, axis)) is not None:
                 tensor = tensor.index_select(position, index.to(tensor.device))
         result[name] = tensor
     return result
 
 
 def cut_model(structure: Structure, plan: Plan, model: Any, refitted: Mapping[str, Tensor] | None = None) -> Any:
-    """A new stock model of the plan's shape. It shares uncut tensors with `model`, which is left unchanged.
+    """A new model of the plan's shape. It shares uncut tensors with `model`, which is left unchanged.
 
     `refitted` replaces tensors before the cut, so it holds them under the source's names and at the source's shapes.
     """
     tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
     tensors |= {name: tensor.to(tensors[name]) for name, tensor in (refitted or {}).items()}
-    config = structure.resized(plan.shape(structure), plan.layers)
     # A model that is built from its config has no stale layer index, head count or tie.
-    smaller, found = type(model).from_pretrained(
-        None, config=config, state_dict=cut(structure, plan, tensors), dtype=model.dtype, output_loading_info=True
-    )
-    if strays := sorted({*found["unexpected_keys"], *found["missing_keys"]}):
-        raise ParedownError(f"The model's config and its tensors disagree about {strays[0]}. Make them agree first.")
+    smaller = assemble(structure.kind, plan.config(structure), cut(structure, plan, tensors))
     if model.can_generate():
         smaller.generation_config = copy.deepcopy(model.generation_config)
     return smaller
 
 
-def _kept_along(structure: Structure, plan: Plan, weight: Weight, axis: Axis) -> Tensor:
+def transform(tensor: Tensor, matrix: Tensor) -> Tensor:
+    """tensor @ matrix, in fp32 on the matrix's device. Some rows at a time, since an embedding may be huge."""
+    result = tensor.new_empty(*tensor.shape[:-1], matrix.shape[1])
+    for rows, target in zip(*(torch.atleast_2d(whole).split(4096) for whole in (tensor, result)), strict=True):
+        target.copy_(rows.to(matrix) @ matrix)
+    return result
+
+
+def _kept_along(structure: Structure, plan: Plan, weight: Weight, axis: Axis) -> Tensor | None:
+    """None if all is kept."""
     pieces, offset = [], 0
     for segment in axis:
         index, length = torch.zeros(1, dtype=torch.long), 1
@@ -59,4 +64,4 @@ def _kept_along(structure: Structure, plan: Plan, weight: Weight, axis: Axis) ->
             length *= size
         pieces.append(index + offset)
         offset += length
-    return torch.cat(pieces)
+    return torch.cat(pieces) if sum(map(len, pieces)) < offset else None

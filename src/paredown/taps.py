@@ -59,6 +59,30 @@ def intercept(module: nn.Module, run: Callable[[], object]) -> tuple[tuple[Any, 
     return calls[0]
 
 
+@contextmanager
+def bypass(blocks: nn.Module, output: Tensor | None = None) -> Iterator[list[tuple[tuple[Any, ...], dict[str, Any]]]]:
+    """Skip a list of blocks: each passes its input on, or gives `output`. Yields the arguments of their calls."""
+    skipped, stand_in = dict(blocks.named_children()), _StandIn(output)
+    try:
+        for name in skipped:
+            setattr(blocks, name, stand_in)
+        yield stand_in.calls
+    finally:
+        for name, block in skipped.items():
+            setattr(blocks, name, block)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, output: Tensor | None) -> None:
+        super().__init__()
+        self.output = output
+        self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.calls.append((args, kwargs))
+        return args[0] if self.output is None else self.output
+
+
 def _on_first(function: Tap, position: int) -> Callable[..., Any]:
     def hook(_: nn.Module, *inputs_and_output: Any) -> Any:
         value = inputs_and_output[position]

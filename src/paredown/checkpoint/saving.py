@@ -1,35 +1,114 @@
-"""Writes a model as an ordinary checkpoint, and proves by reloading that nothing was lost."""
+"""Writes an ordinary checkpoint shard by shard, and proves by reloading that nothing was lost."""
 
 import copy
 import json
 import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoTokenizer
 
-from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source, load_strictly
+from paredown.assembly import skeleton
+from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source
 from paredown.data.samples import Encoder
 from paredown.errors import ParedownError
+from paredown.shelf import as_bytes
 
 _PROBE = "Zoë's 3 cats, 你好!"
 
 
-def save(model: Any, source: Source, folder: Path) -> Any:
-    """Write `model` with the source's tokenizer and licence. Returns it as a stock reload gives it."""
-    for name, parameter in model.named_parameters():
-        if not all(bound.isfinite() for bound in parameter.detach().aminmax()):
-            raise ParedownError(f"{name} holds values that are not finite in {parameter.dtype}, so it was not saved.")
-    # Many published generation configs fail transformers' check on saving. The source's is copied as it is instead.
-    plain = copy.copy(model)
-    plain.generation_config = GenerationConfig.from_model_config(model.config)
-    plain.save_pretrained(folder)
-    _complete_config(folder / "config.json")
-    _copy_companions(source, folder)
-    for file in folder.glob("*.safetensors"):  # written as private temporary files
-        shutil.copymode(folder / "config.json", file)
-    return _verified(model, source, folder)
+@dataclass(frozen=True)
+class Saved:
+    source: Source  # its folder
+    model: Any  # as a stock reload gives it; mapped from the files, so it takes no memory until it is used
+
+
+class Writer:
+    """Takes a model's tensors in any portions, and holds about `shard` bytes of them at most."""
+
+    def __init__(self, folder: Path, shard: float = 5e9) -> None:
+        self.folder, self.shard = folder, shard
+        self.waiting: dict[str, Tensor] = {}
+        self.shards: list[list[str]] = []
+        self.checksums: dict[str, int] = {}
+        self.size, self.dtype = 0, torch.float32
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if not all(bound.isfinite() for bound in tensor.aminmax()):
+                raise ParedownError(f"{name} holds values that are not finite in {tensor.dtype}, so it was not saved.")
+            self.waiting[name] = tensor.detach().cpu().contiguous()
+            self.checksums[name] = zlib.crc32(as_bytes(self.waiting[name]))
+            self.size, self.dtype = self.size + tensor.nbytes, tensor.dtype
+        if sum(tensor.nbytes for tensor in self.waiting.values()) >= self.shard:
+            self._flush()
+
+    def finish(self, config: Any, source: Source, tokenizer: Any = None, generation: Any = None) -> Saved:
+        """Add the config, and the source's tokenizer, generation config and licence unless others are given."""
+        self._flush()
+        config, folder, count = copy.deepcopy(config), self.folder, len(self.shards)
+        config.dtype, config.architectures = self.dtype, [source.structure.kind.__name__]
+        config.save_pretrained(folder)
+        _complete_config(folder / "config.json")
+        places: dict[str, str] = {}
+        for number, names in enumerate(self.shards, 1):
+            file = "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+            shutil.copymode(
+                folder / "config.json", (folder / f"shard-{number}").rename(folder / file)
+            )  # it was private
+            places |= dict.fromkeys(names, file)
+        if count > 1:
+            _write_json(
+                folder / "model.safetensors.index.json", {"metadata": {"total_size": self.size}, "weight_map": places}
+            )
+        own_tokenizer = tokenizer is not None or source.given_tokenizer is not None or source.layout is not None
+        tokenizer = source.tokenizer if tokenizer is None else tokenizer
+        _copy_companions(source, folder, OTHER_FILES if own_tokenizer else TOKENIZER_FILES + OTHER_FILES)
+        if own_tokenizer:
+            _save_tokenizer(tokenizer, folder)
+        # Many published generation configs fail transformers' check on saving, so they are copied or written directly.
+        if source.task.generates and (
+            generation or source.given_model or not (folder / "generation_config.json").exists()
+        ):
+            (generation or source.generation_config).to_json_file(folder / "generation_config.json")
+        return self._verified(config, tokenizer)
+
+    def _flush(self) -> None:
+        if self.waiting:
+            self.folder.mkdir(exist_ok=True)
+            self.shards.append(list(self.waiting))
+            save_file(self.waiting, self.folder / f"shard-{len(self.shards)}", {"format": "pt"})
+            self.waiting = {}
+
+    def _verified(self, config: Any, tokenizer: Any) -> Saved:
+        saved = Source(self.folder)
+        saved.name, wrong = "the saved model", []
+        for group in saved.structure.groups():
+            wrong += [
+                name
+                for name, tensor in saved.read(group).items()
+                if zlib.crc32(as_bytes(tensor)) != self.checksums[name]
+            ]
+        if saved.structure.uneven:
+            model = saved.model
+        else:
+            model, found = saved.task.loader.from_pretrained(self.folder, dtype="auto", output_loading_info=True)
+            wrong += [*found["missing_keys"], *found["unexpected_keys"]]
+        buffers = dict(model.named_buffers())  # the rotary frequencies show whether the config kept its meaning
+        meant = skeleton(type(model), config).named_buffers()
+        wrong += [name for name, buffer in meant if not torch.equal(buffers[name], buffer.to(buffers[name]))]
+        before, after = (Encoder(each, 512) for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder)))
+        if any(before.prompt(probe) != after.prompt(probe) for probe in (_PROBE, (("user", _PROBE),))):
+            wrong.append("the tokenizer or its chat template")
+        if wrong:
+            raise ParedownError(f"The saved model differs after a reload, in {wrong[0]}, so it was not delivered.")
+        return Saved(saved, model)
 
 
 def _complete_config(file: Path) -> None:
@@ -41,32 +120,27 @@ def _complete_config(file: Path) -> None:
         config["rope_theta"] = rope["rope_theta"]
         if rope.get("rope_type", "default") != "default":
             config["rope_scaling"] = scaling
-    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    _write_json(file, config)
 
 
-def _copy_companions(source: Source, folder: Path) -> None:
-    patterns = OTHER_FILES if source.given_tokenizer is not None else TOKENIZER_FILES + OTHER_FILES
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Under the names that transformers 4 and llama.cpp's converter know too."""
+    tokenizer.save_pretrained(folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    _write_json(folder / "tokenizer_config.json", settings)
+
+
+def _copy_companions(source: Source, folder: Path, patterns: tuple[str, ...]) -> None:
     if origin := source.folder:
         for file in filter(Path.is_file, (file for pattern in patterns for file in origin.glob(pattern))):
             target = folder / file.relative_to(origin)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
-    if source.given_tokenizer is not None:
-        source.given_tokenizer.save_pretrained(folder)
-    if source.given_model is not None:
-        source.given_model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _verified(model: Any, source: Source, folder: Path) -> Any:
-    reloaded = load_strictly(source.task, folder, "the saved model")
-    saved, wanted = dict(reloaded.named_parameters()), dict(model.named_parameters())
-    saved |= reloaded.named_buffers()  # the rotary frequencies show whether the config kept its meaning
-    wanted |= model.named_buffers()
-    wrong = sorted(saved.keys() ^ wanted.keys())
-    wrong = wrong or [name for name in wanted if not torch.equal(saved[name], wanted[name].cpu())]
-    before, after = (Encoder(tokenizer, 512) for tokenizer in (source.tokenizer, AutoTokenizer.from_pretrained(folder)))
-    if any(before.prompt(probe) != after.prompt(probe) for probe in (_PROBE, (("user", _PROBE),))):
-        wrong.append("the tokenizer or its chat template")
-    if wrong:
-        raise ParedownError(f"The saved model differs after a reload, in {wrong[0]}, so it was not delivered.")
-    return reloaded
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

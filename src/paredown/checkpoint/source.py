@@ -1,21 +1,33 @@
 """A model as the user names it: a hub name, a folder, or one that is already loaded."""
 
+import copy
 import json
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from paredown.assembly import assemble, fill, skeleton
+from paredown.checkpoint.layouts import LAYOUTS, Layout
+from paredown.checkpoint.weights import ENTRIES, Read, Weights, explained, false_tie, weight_files
+from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
+from paredown.data.samples import Encoder
 from paredown.errors import ParedownError, first_line
 from paredown.families import family_of
+from paredown.family import Shape
+from paredown.hardware import Hardware
+from paredown.paging import placed
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
 
@@ -33,7 +45,7 @@ OTHER_FILES = (
 
 @dataclass(frozen=True)
 class Result:
-    """What `compress`, `prune` and `distill` return. It can be given wherever a model is asked for."""
+    """What `compress`, `prune`, `distill` and `finetune` return. It can be given wherever a model is asked for."""
 
     model: Any  # as reloaded from the saved files
     tokenizer: Any
@@ -52,9 +64,10 @@ class Source:
             model, tokenizer = (model.output, tokenizer) if model.output else (model.model, model.tokenizer)
         self.given_model = None if isinstance(model, str | os.PathLike) else model
         self.given_tokenizer = tokenizer
+        self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
-            config = _read_config(self.location)
+            config, self.layout = _read_config(self.location)
         elif hasattr(model, "config") and isinstance(model, torch.nn.Module):
             self.location, config = model.name_or_path, model.config
         else:
@@ -66,22 +79,53 @@ class Source:
         if getattr(config, "quantization_config", None):
             raise ParedownError(f"{self.name} is already quantized. Start from the model that it was made from.")
         self.task: Task = TASKS[family.task]
-        with torch.device("meta"):
-            self.skeleton = self.given_model or self.task.loader.from_config(config)
-        if self.task.head(self.skeleton) is None:
-            raise ParedownError(f"{self.name} has no output head. Load it with {self.task.loader.__name__}.")
+        kind = self.task.classes[type(config)]
+        if self.given_model is not None and not isinstance(model, kind):
+            raise ParedownError(f"{self.name} is not a {kind.__name__}. Load it with {self.task.loader.__name__}.")
+        if (
+            self.given_model is None
+            and not self.task.generates
+            and kind.__name__ not in (config.architectures or [kind.__name__])
+        ):
+            raise ParedownError(
+                f"{self.name} is a {config.architectures[0]}. Of its family, only classifiers ({kind.__name__}) are "
+                "supported. Fine-tune it into one first."
+            )
+        self.skeleton = self.given_model or skeleton(kind, config)
         self.structure = Structure(family, self.skeleton)
-        self.dtype: torch.dtype = self.skeleton.dtype
+        self.dtype: torch.dtype = model.dtype if self.given_model is not None else config.dtype or torch.float32
 
     @property
     def context(self) -> int:
         return self.structure.config.max_position_embeddings
+
+    @property
+    def size(self) -> int:
+        """Bytes of its weights."""
+        return self.structure.count() * self.dtype.itemsize
 
     def sample_length(self, asked: int | None) -> int:
         """Modest unless asked otherwise, however long a context the model declares."""
         if asked and asked > self.context:
             raise ParedownError(f"--seq-len {asked} is more than the {self.context} tokens that {self.name} holds.")
         return asked or min(512, self.context)
+
+    def foreseen(self, shape: Shape) -> "Source":
+        """What this would be at another shape, for checks that need no weights."""
+        later, tower = copy.copy(self), self.structure.tower
+        config = self.structure.resized(
+            {**shape, "vocab_size": self.structure.size("vocab")}, {tower.name: range(shape[tower.depth])}
+        )
+        later.structure = Structure(self.structure.family, skeleton(self.structure.kind, config))
+        return later
+
+    def encoder(self, length: int) -> Encoder:
+        return self.task.encoder(self.tokenizer, length, self.structure.config, self.ends)
+
+    @property
+    def ends(self) -> set[int]:
+        """The tokens with which the model ends an answer."""
+        return end_tokens(self, self.tokenizer) if self.task.generates else set()
 
     @cached_property
     def folder(self) -> Path | None:
@@ -106,6 +150,8 @@ class Source:
         if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES):
             fix = "Add its files to the folder" if self.given_model is None else "Pass it as tokenizer="
             raise ParedownError(f"{self.name} has no tokenizer. {fix}.")
+        if self.layout:
+            return self.layout.tokenizer(self.folder)
         try:
             return AutoTokenizer.from_pretrained(self.folder, config=self.structure.config, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
@@ -115,53 +161,90 @@ class Source:
             ) from error
 
     @cached_property
+    def read(self) -> Read:
+        """Gives any of its tensors by name, in their stored precision. They must not be changed."""
+        if self.given_model is not None:
+            if self.task.generates and self.structure.config.tie_word_embeddings and not self.structure.tied:
+                raise false_tie(self.name)
+            return lambda names: {name: self.skeleton.get_parameter(name).detach().cpu() for name in names}
+        folder = _fetch(self.location, ("config.json",))
+        if not Path(self.location).expanduser().is_dir():
+            with explained(self.name):
+                _download_weights(self.location, folder)
+        return Weights(folder, self.name, self.structure, self.layout).read
+
+    @cached_property
+    def generation_config(self) -> Any:
+        if self.given_model is not None or not self.task.generates:
+            return getattr(self.given_model, "generation_config", None)
+        if self.folder and (self.folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(self.folder)
+        return GenerationConfig.from_model_config(self.structure.config)
+
+    @cached_property
     def model(self) -> Any:
         """In its stored precision. Never changed: all work is done on copies."""
-        model = self.given_model or load_strictly(self.task, self.location, self.name)
-        if self.structure.config.tie_word_embeddings and not Structure(self.structure.family, model).tied:
-            raise ParedownError(
-                f"The config of {self.name} ties its embeddings, but its weights hold two different ones. "
-                "Set tie_word_embeddings to false."
-            )
+        model = assemble(self.structure.kind, self.structure.config, self.read(chain(*self.structure.groups())))
+        model.name_or_path = self.location
+        return self._generating(model)
+
+    @contextmanager
+    def placed(self, hardware: Hardware, whole: bool = True) -> Iterator[Any]:
+        """A frozen copy on the device. Unless it is `whole`, it holds one block at a time."""
+        if whole and self.given_model is not None:
+            yield hardware.place(self.given_model)
+            return
+        with placed(self.structure, self.read, hardware, whole) as model:
+            yield self._generating(model)
+
+    def _generating(self, model: Any) -> Any:
+        if self.generation_config is not None:
+            model.generation_config = copy.deepcopy(self.generation_config)
         return model
 
 
-def load_strictly(task: Task, location: str | Path, name: str) -> Any:
-    """transformers fills missing tensors with random values and drops extra ones; here, both are errors."""
-    try:
-        model, found = task.loader.from_pretrained(
-            Path(location).expanduser() if Path(location).expanduser().is_dir() else location,
-            dtype="auto",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            trust_remote_code=False,
-        )
-    except (OSError, SafetensorError) as error:
-        raise ParedownError(
-            f"The weights of {name} cannot be read: {first_line(error)}. Download or copy them again."
-        ) from error
-    for kind in ("missing", "unexpected", "mismatched"):
-        if keys := sorted(key if isinstance(key, str) else key[0] for key in found[f"{kind}_keys"]):
-            raise ParedownError(
-                f"The weights of {name} do not match its config: {len(keys)} {kind} tensors, such as {keys[0]}. "
-                "Use a complete checkpoint."
-            )
-    return model
+def load(source: Source, dtype: torch.dtype | str | None, device: Any) -> Any:
+    """Only parameters are cast: rotary frequencies need their precision."""
+    model = source.model
+    if dtype not in (None, "auto"):
+        model.config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        fill(model, {name: parameter.detach().to(model.config.dtype) for name, parameter in model.named_parameters()})
+    return model.to(device)
 
 
-def _read_config(location: str) -> Any:
+def check_comparable(sources: Sequence[Source]) -> None:
+    first, *others = sources
+    for other in others:
+        labels = other.structure.shape.get("num_labels")
+        if other.task is not first.task or labels != first.structure.shape.get("num_labels"):
+            raise ParedownError(f"{first.name} and {other.name} predict different things. Give models of one task.")
+
+
+def _read_config(location: str) -> tuple[Any, Layout | None]:
     file = _fetch(location, ("config.json",)) / "config.json"
     if not file.is_file():
         raise ParedownError(f"{location} has no config.json. Give a model in transformers' format.")
     try:
+        published = json.loads(file.read_bytes())
+        if layout := LAYOUTS.get(published.get("model_type")):
+            return layout.config(published), layout
         # The family is checked first, so that an unknown one is never met with an offer to run its code.
-        family_of(json.loads(file.read_bytes()).get("model_type"), location)
-        config = AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+        family_of(published.get("model_type"), location)
+        return AutoConfig.from_pretrained(file.parent, trust_remote_code=False), None
     except ParedownError:
         raise
     except Exception as error:  # config validation raises classes of its own
         raise ParedownError(f"The config.json of {location} is not valid: {first_line(error)}.") from error
-    return config
+
+
+def _download_weights(repository: str, snapshot: Path) -> None:
+    """One format only, and from the revision of the config."""
+    for entry in ENTRIES:
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repository, entry, revision=snapshot.name)
+            break
+    for file in weight_files(snapshot):
+        hf_hub_download(repository, file.name, revision=snapshot.name)
 
 
 class _NoBar(tqdm):

@@ -4,17 +4,19 @@ import math
 from dataclasses import dataclass, replace
 
 from paredown.checkpoint.source import Source
-from paredown.commands.resources import Pace, most_calibration
+from paredown.commands.resources import Pace, Room, writing_rows
 from paredown.data.corpus import OWN_SHARE, Corpus
-from paredown.data.writing import most_rows
 from paredown.hardware import Hardware
-from paredown.options import DistillOptions, JobOptions, PruneOptions
+from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
 
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
-_WRITE, _CALIBRATE, _TRAIN, _SCORE = 2.0, 2.4, 3.4, 1.5
+_WRITE, _CALIBRATE, _TRAIN, _SCORE = 2.0, 3.2, 3.4, 1.5
+_SOLVING = 3  # the solver takes as long as this many calibration tokens for each neuron
 _OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
 _MOST_PASSES = 4
+_TOKENS_EACH = {"fast": 2.5, "normal": 72}  # of calibration, for each neuron of one MLP
+_CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
 _MOST_OWN = 20_000_000
 
 
@@ -30,6 +32,7 @@ class Budget:
     scoring: int  # over all models
     pace: Pace
     writing_rows: int
+    neurons: int  # of one MLP
     max_time: float | None = None
     batch_tokens: int = 0
     most_steps: int = 0
@@ -45,7 +48,7 @@ class Budget:
         writing_steps = max(80, 1.5 * self.written / self.writing_rows)  # rows that end early leave their batch
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
-            "prune": (self.calibration, self.calibration * _CALIBRATE * token),
+            "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * _CALIBRATE * token),
             "distil": (self.training, self.training * _TRAIN * token),
             "evaluate": (self.scoring, self.scoring * _SCORE * token + self.answer_tokens * 3 * least),
         }
@@ -61,41 +64,37 @@ class Budget:
         return sum(seconds for _, seconds in self.stages.values())
 
 
+def is_quick(options: JobOptions) -> bool:
+    return isinstance(options, PruneOptions) and options.effort == "fast" and not isinstance(options, TrainOptions)
+
+
 def default_eval_tokens(options: JobOptions, hardware: Hardware) -> int:
     if options.eval_tokens or not hardware.is_cpu:
         return int(options.eval_tokens or 32_768)
-    return 4096 if isinstance(options, DistillOptions) else 2048
+    return 4096 if isinstance(options, TrainOptions) else 512 if is_quick(options) else 2048
 
 
-def make_budget(
-    options: JobOptions, source: Source, corpus: Corpus, hardware: Hardware, pace: Pace, length: int
-) -> Budget:
-    trains, parameters = isinstance(options, DistillOptions), source.structure.count()
-    max_time = _max_time(options, parameters) if isinstance(options, DistillOptions) else None
+def make_budget(options: JobOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, length: int) -> Budget:
+    trains, parameters = isinstance(options, TrainOptions), source.structure.count()
+    max_time = _max_time(options, parameters) if isinstance(options, TrainOptions) else None
+    fixed_own = _fixed_own(options, room)
     calibration = 0
     if isinstance(options, PruneOptions):
-        width = source.structure.size("mlp")  # the regressions have this many unknowns
-        calibration = max(2048, width * ((24 if trains else 12) if hardware.is_cpu else 64))
-        if max_time:
-            calibration = min(
-                calibration, max(4 * width, round(0.2 * max_time / _CALIBRATE / pace.token / 1000) * 1000)
-            )
-        calibration = int(options.calibration_tokens or min(calibration, most_calibration(source, hardware)))
-    eval_tokens, mixes = default_eval_tokens(options, hardware), options.own_tokens != 0
-    own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens
-    own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS
-    models, fixed_own = 2 + trains, None if options.own_tokens is None else int(options.own_tokens)
-
-    rows = most_rows(source.structure.config, hardware)
+        calibration = int(options.calibration_tokens or _calibration(options, source, corpus, room, pace, max_time))
+    eval_tokens, mixes = default_eval_tokens(options, room.hardware), fixed_own != 0
+    own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens * room.writes
+    own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS * room.writes
+    scoring = (2 + trains) * (eval_tokens * len(corpus.held_out) + own_held_out)
+    rows = writing_rows(source, room.hardware, room.whole)
+    neurons = source.structure.size("mlp")
+    plain = Budget(0, own_held_out, own_validation * trains, calibration, 0, scoring, pace, rows, neurons, max_time)
 
     def costing(training: int) -> Budget:
         wanted = max(calibration, training / _OWN_PASSES)
         own = min(_MOST_OWN, round(max(OWN_SHARE * wanted, wanted - corpus.load(wanted))))
-        own = own if fixed_own is None else fixed_own
-        scoring = models * (eval_tokens * len(corpus.held_out) + own_held_out)
-        return Budget(own, own_held_out, own_validation * trains, calibration, training, scoring, pace, rows, max_time)
+        return replace(plain, own=own if fixed_own is None else fixed_own, training=training)
 
-    if not isinstance(options, DistillOptions):
+    if not isinstance(options, TrainOptions):
         return costing(0)
     least_batch = int(options.batch_tokens or max(1024, length))
     asked = int(options.tokens or (options.steps or 0) * least_batch)
@@ -117,7 +116,36 @@ def make_budget(
     return replace(budget, training=training, batch_tokens=batch, most_steps=options.steps or math.ceil(most / batch))
 
 
-def _max_time(options: DistillOptions, parameters: int) -> float | None:
+def _fixed_own(options: JobOptions, room: Room) -> int | None:
+    """The tokens that the model writes to learn from, unless they are to follow from the other amounts."""
+    if options.own_tokens is not None:
+        return int(options.own_tokens)
+    if is_quick(options) and options.data:
+        return 0
+    # Fine-tuning has no teacher, and a model learns nothing from its own samples.
+    return None if room.writes and isinstance(options, PruneOptions | DistillOptions) else 0
+
+
+def _calibration(
+    options: PruneOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, max_time: float | None
+) -> int:
+    """In proportion to the neurons of one MLP, since the regressions have that many unknowns."""
+    neurons, cpu = source.structure.size("mlp"), room.hardware.is_cpu
+    each = (
+        _TOKENS_EACH[options.effort]
+        if not (cpu and isinstance(options, TrainOptions))
+        else min(24, _TOKENS_EACH[options.effort])
+    )
+    tokens = min(each * neurons, (_CPU_WORK if cpu else _GPU_WORK) / source.structure.count())
+    if max_time:
+        tokens = min(tokens, 0.2 * max_time / _CALIBRATE / pace.token)
+    elif room.writes and options.own_tokens is None:  # where data is short, the same time must also pay for writing
+        affordable = (tokens * (_CALIBRATE + OWN_SHARE * _WRITE) + corpus.load(tokens) * _WRITE) / (_CALIBRATE + _WRITE)
+        tokens = min(tokens, affordable)
+    return max(2048, 2 * neurons, round(tokens / 1000) * 1000)
+
+
+def _max_time(options: TrainOptions, parameters: int) -> float | None:
     if options.max_time or options.tokens or options.steps or options.epochs:
         return float(options.max_time) if options.max_time else None
     return 60.0 * round(8 * max(1, parameters / 150e6) ** 0.5)

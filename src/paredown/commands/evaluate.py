@@ -5,15 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from paredown.checkpoint.delivery import Delivery
-from paredown.checkpoint.source import Source
+from paredown.checkpoint.source import Source, check_comparable
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
+from paredown.commands.resources import no_data, writing_rows
 from paredown.data.corpus import OWN_TEXT, skipped, spread, unique_name
 from paredown.data.reading import read
-from paredown.data.samples import Encoder, Sample
+from paredown.data.samples import Sample
 from paredown.data.writing import write
 from paredown.errors import ParedownError
 from paredown.evaluation.answers import sample_answers
-from paredown.evaluation.quality import Exam, retokenized
+from paredown.evaluation.quality import OTHER_TOKENIZER, Exam, retokenized
 from paredown.hardware import choose_hardware
 from paredown.options import DataOptions
 from paredown.progress import Progress
@@ -25,32 +26,37 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     first = sources[0]
     delivery = Delivery(options.output, options.overwrite, [*(source.location for source in sources), *options.data])
     hardware, progress = choose_hardware(options.device, options.dtype), Progress(options.quiet)
-    encoder = Encoder(first.tokenizer, min(source.sample_length(options.seq_len) for source in sources))
+    check_comparable(sources)
+    if not first.task.generates and not options.data:
+        raise no_data(first)
+    encoder = first.encoder(min(source.sample_length(options.seq_len) for source in sources))
+    hardware = replace(hardware, context=min(source.context for source in sources))
     tokens, record = int(options.eval_tokens or 8192), new_record("eval", options, hardware)
     held_out: dict[str, list[Sample]] = {}
     for reading in (read(name, options.column, held_out=True) for name in options.data):
         held_out[unique_name(reading.name, held_out)] = spread(reading, encoder, tokens)
         record["notes"] += reading.notes
     alike = all(source.tokenizer.get_vocab() == first.tokenizer.get_vocab() for source in sources[1:])
-    if not alike:
-        record["notes"].append("The tokenizers differ, so compare bits per byte. Perplexities are not comparable.")
+    if not alike and first.task.generates:
+        record["notes"].append(OTHER_TOKENIZER)
     with delivery:
         reference = hardware.place(first.model)
         if not held_out:
             with progress.stage("Writing data", tokens) as advance:
-                held_out[OWN_TEXT] = write(reference, encoder, tokens, hardware, f"eval {options.seed}", advance)
+                rows = writing_rows(first, hardware, whole=True)
+                held_out[OWN_TEXT] = write(reference, encoder, tokens, rows, f"eval {options.seed}", advance)
         exam = Exam(held_out, first.task, first.tokenizer, hardware)
         record["protocol"] |= {"seq_len": encoder.length, "held_out": exam.describe()}
         with progress.stage("Evaluating", exam.tokens * len(sources)) as advance:
             for source in sources:
-                own_encoder = Encoder(source.tokenizer, encoder.length)
+                own_encoder = source.encoder(encoder.length)
                 if not alike:
-                    texts = retokenized(held_out, first.tokenizer, Encoder(source.tokenizer, source.context))
+                    texts = retokenized(held_out, first.tokenizer, source.encoder(source.context))
                     exam = Exam(texts, source.task, source.tokenizer, hardware)
                 model = reference if source is first else hardware.place(source.model)
                 name = unique_name(source.name, (entry["name"] for entry in record["models"]))
-                record["models"].append(describe_model(name, source.model) | exam.score(model, advance))
-                if options.output:
+                record["models"].append(describe_model(name, source) | exam.score(model, advance))
+                if options.output and source.task.generates:
                     record["models"][-1]["answers"] = sample_answers(model, own_encoder, min(96, encoder.length))
                 del model, source.model
         record["notes"] += skipped(encoder)

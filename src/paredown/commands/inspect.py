@@ -5,32 +5,46 @@ from typing import Any
 from torch import nn
 
 from paredown.checkpoint.source import Source
+from paredown.commands.trimming import kept_tokens
+from paredown.errors import ParedownError
+from paredown.family import Shape
 from paredown.hardware import dtype_name
-from paredown.options import ShapeOptions
-from paredown.pruning.shapes import candidates
+from paredown.options import InspectOptions
+from paredown.pruning.shapes import Shapes
 
 
-def inspect(source: Source, options: ShapeOptions) -> dict[str, Any]:
+def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
     structure = source.structure
     family = structure.family
     meanings = {tower.depth: f"layers in the {tower.name} tower" for tower in family.towers}
     meanings |= {dim.field: dim.meaning for dim in family.dims.values()}
-    shapes = candidates(structure, options, source.dtype.itemsize) if options.asks_for_shape else []
+    context, each, shapes = int(options.context or min(4096, source.context)), source.dtype.itemsize, []
+    if context > source.context:
+        raise ParedownError(f"--context {context} is more than the {source.context} tokens that {source.name} holds.")
+    if options.asks_for_shape:
+        tokens = kept_tokens(source, options, [])
+        shapes = [candidate.shape for candidate in Shapes(structure, options, len(tokens or ())).candidates(each)]
+
+    def costs(shape: Shape | None) -> dict[str, int]:
+        return {
+            "parameters": (count := structure.count(shape)),
+            "bytes": count * each,
+            "flops": structure.flops(context, shape, head=source.task.generates),
+            "kv_cache_bytes": structure.cache_values(context, shape) * each * source.task.generates,
+        }
+
     return {
         "name": source.name,
         "model_type": structure.config.model_type,
         "dtype": dtype_name(source.dtype),
-        "parameters": structure.count(),
-        "bytes": structure.count() * source.dtype.itemsize,
+        "context": context,
+        **costs(None),
         "parts": structure.parts(),
         "tied": structure.tied,
         "shape": structure.shape,
         "meanings": meanings,
         "modules": _tree(type(source.skeleton).__name__, source.skeleton),
-        "candidates": [
-            {"num_hidden_layers": shape.depth, "intermediate_size": shape.width, "parameters": shape.parameters}
-            for shape in shapes
-        ],
+        "candidates": [shape | costs(shape) for shape in shapes],
     }
 
 

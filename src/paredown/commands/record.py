@@ -9,12 +9,11 @@ from importlib.metadata import version
 from typing import Any
 
 from paredown.checkpoint.delivery import RECORD, Delivery
+from paredown.checkpoint.source import Source
 from paredown.data.reading import public_name
-from paredown.families import family_of
 from paredown.hardware import Hardware, dtype_name
 from paredown.options import DataOptions, flag
 from paredown.report.page import render_page
-from paredown.structure import Structure
 from paredown.version import __version__
 
 FORMAT_VERSION = 1
@@ -34,15 +33,15 @@ def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[s
     }
 
 
-def describe_model(name: str, model: Any) -> dict[str, Any]:
-    structure = Structure(family_of(model.config.model_type, name), model)
-    return {
-        "name": name,
+def describe_model(name: str, source: Source) -> dict[str, Any]:
+    structure = source.structure
+    sizes = {
         "parameters": structure.count(),
-        "bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "bytes": source.size,
         "shape": structure.shape,
         "parts": structure.parts(),
     }
+    return {"name": name, **sizes} | ({"uneven": structure.uneven} if structure.uneven else {})
 
 
 def repeat_command(command: str, models: Sequence[str], options: DataOptions, settled: Mapping[str, Any]) -> str:
@@ -52,7 +51,7 @@ def repeat_command(command: str, models: Sequence[str], options: DataOptions, se
         value, default = values[option.name], [] if option.default is MISSING else option.default
         if value != default and option.name not in ("overwrite", "quiet"):
             for item in value if isinstance(value, list) else [value]:
-                words += [flag(option.name), str(item)]
+                words += [flag(option.name)] if item is True else [flag(option.name), str(item)]
     return shlex.join(words)
 
 

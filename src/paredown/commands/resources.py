@@ -1,19 +1,23 @@
 """What the device can do with one model: how fast it goes, and how much it can hold."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from paredown.assembly import stand_in
 from paredown.checkpoint.source import Source
 from paredown.data.samples import Sample
+from paredown.data.writing import most_rows
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.losses import chunks
 from paredown.sizes import format_bytes
 
-_STREAM_SHARE = 0.1  # of the memory, at most
+_SMALL = 1e9  # bytes. On a CPU, a larger model is read block by block: that costs little, since files are cached
+_PAGED_CACHE = 4e8  # bytes of keys and values while such a model writes
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,28 @@ class Pace:
     least: float  # for the smallest pass, which bounds the speed of writing
 
 
+@dataclass(frozen=True)
+class Room:
+    """How a job fits on the device."""
+
+    hardware: Hardware  # with passes that are small enough
+    memory: int  # bytes that it is expected to need, besides the shelf
+    shelf: int  # bytes of activations that may wait on the device; more go to disk
+    whole: bool  # whole models are held, and not one block at a time
+    writes: bool  # the model can write text, which reads all of its weights for every token
+
+
 @torch.no_grad()
-def measure_pace(model: Any, source: Source, hardware: Hardware) -> Pace:
+def measure_pace(model: Any, source: Source, room: Room) -> Pace:
+    structure, hardware, scale = source.structure, room.hardware, 1.0
+    if not room.whole:
+        shape = structure.shape | {structure.tower.depth: 1}
+        model, scale = stand_in(structure, shape, hardware), structure.flops(1) / structure.flops(1, shape)
+
     def seconds(tokens: int, trials: int) -> tuple[float, int]:
         length = min(tokens, 256, source.context)
-        batch = source.task.batches([Sample((0,) * length, (True,) * length)] * (tokens // length), hardware)[0]
+        scored = (True,) * length if source.task.generates else (False, True) + (False,) * (length - 2)
+        batch = source.task.batches([Sample((0,) * length, scored)] * (tokens // length), hardware)[0]
         times = []
         for _ in range(trials):  # the first pays for warming up
             start = time.perf_counter()
@@ -36,37 +57,52 @@ def measure_pace(model: Any, source: Source, hardware: Hardware) -> Pace:
             for rows in chunks(features):
                 source.task.head(model)(features[rows])[0, 0].item()  # reading a value waits for the device
             times.append(time.perf_counter() - start)
-        return min(times), batch.tokens
+        return min(times) * scale, batch.tokens
 
     least, _ = seconds(2, trials=3)
-    affordable = int((7e10 if hardware.is_cpu else 1e14) / source.structure.count())
+    affordable = int((7e10 if hardware.is_cpu else 1e14) * scale / structure.count())
     large, tokens = seconds(min(hardware.pass_tokens, max(32, affordable)), trials=2)
     return Pace(large / tokens, least)
 
 
-def most_calibration(source: Source, hardware: Hardware) -> int:
-    """Tokens for which the original's and the pruned model's streams can stay on the device."""
-    return int(_STREAM_SHARE * hardware.memory() / (2 * source.structure.size("hidden") * hardware.dtype.itemsize))
-
-
-def fit_memory(source: Source, student_parameters: int, trains: bool, hardware: Hardware) -> tuple[Hardware, int]:
-    """The hardware with passes that are small enough for its memory, and the bytes that the job is expected to need."""
-    structure, size = source.structure, hardware.dtype.itemsize
+def fit_memory(source: Source, student_parameters: int, trains: bool, hardware: Hardware) -> Room:
+    structure, size, total = source.structure, hardware.dtype.itemsize, hardware.memory()
+    mlp, hidden = structure.size("mlp"), structure.size("hidden")
     weights = (structure.count() + student_parameters) * size
-    if hardware.is_cpu and source.dtype != hardware.dtype:  # the stored tensors stay beside the converted ones
-        weights += (structure.count() + student_parameters) * source.dtype.itemsize
+    # Two matrices of neurons by neurons; and one block's weights with Adam's moments, or else the survey's matrices.
+    solver = 4 * (2 * mlp**2 + 10 * mlp * hidden + 4 * hidden**2)
+    whole = trains or ((source.size <= _SMALL if hardware.is_cpu else True) and weights + solver < 0.7 * total)
+    if not whole:
+        largest = max(sum(math.prod(structure.tensor_shape(name)) for name in group) for group in structure.groups())
+        weights = 2 * largest * max(size, source.dtype.itemsize)
     # fp32 weights, gradients and two moments; on a CPU the best step's weights too.
-    optimiser = student_parameters * (20 if hardware.is_cpu else 16) * trains
-    blocks = sum(map(structure.depth, structure.family.towers))
-    activations = blocks * (4 * structure.size("mlp") + 16 * structure.size("hidden")) * size  # for each token
-    streams = min(_STREAM_SHARE * hardware.memory(), 2 * 64 * structure.size("mlp") * structure.size("hidden") * size)
-    fixed = weights + max(optimiser, int(streams) + 6 * 4 * structure.size("mlp") ** 2)
-    while hardware.pass_tokens > 512 and fixed + activations * hardware.pass_tokens > 0.7 * hardware.memory():
+    fixed = weights + max(solver, student_parameters * (20 if hardware.is_cpu else 16) * trains)
+    activations = (structure.depth(structure.tower) if trains else 1) * (4 * mlp + 16 * hidden) * size  # for each token
+    while hardware.pass_tokens > 512 and fixed + activations * hardware.pass_tokens > 0.7 * total:
         hardware = replace(hardware, pass_tokens=hardware.pass_tokens // 2)
-    if (needed := fixed + activations * hardware.pass_tokens) > hardware.memory():
+    if (needed := fixed + activations * hardware.pass_tokens) > total:
         fix = "Use a larger device, a smaller size, or `prune` alone" if trains else "Use a larger device"
         raise ParedownError(
             f"This needs about {format_bytes(needed)} of memory, and the device ({hardware}) has "
-            f"{format_bytes(hardware.memory())}. {fix}."
+            f"{format_bytes(total)}. {fix}."
         )
-    return hardware, needed
+    shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.7 * (total - needed)
+    writes = source.task.generates and (whole or (hardware.is_cpu and source.size + needed < 0.8 * total))
+    return Room(hardware, needed, int(shelf), whole, writes)
+
+
+def writing_rows(source: Source, hardware: Hardware, whole: bool) -> int:
+    room = min(hardware.memory() // 5, math.inf if whole else _PAGED_CACHE)
+    return most_rows(source.structure.cache_values(1) * hardware.dtype.itemsize, int(room), hardware)
+
+
+def no_data(source: Source) -> ParedownError:
+    if source.task.generates:
+        return ParedownError(
+            f"{source.name} ({format_bytes(source.size)}) is too large to write its own data on this device. "
+            "Give --data with text like that which the model will see, and leave --own-tokens out."
+        )
+    return ParedownError(
+        f"{source.name} is a classifier, and cannot write its own data. Give --data: a text file with one example a "
+        "line, or a table with the column text (or sentence1 and sentence2) and, to measure accuracy, label."
+    )

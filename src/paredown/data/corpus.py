@@ -3,19 +3,17 @@
 import hashlib
 import itertools
 import random
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from paredown.data.overlap import Overlap
-from paredown.data.reading import Reading, length
-from paredown.data.samples import Document, Encoder, Sample, count_tokens, take
+from paredown.data.reading import Reading
+from paredown.data.samples import Document, Encoder, Sample, count_tokens, length, take
 from paredown.errors import ParedownError
 
 OWN_TEXT = "the model's own text"
 OWN_SHARE = 1 / 6  # of a mix, at least: it keeps alive the abilities that the user's data does not exercise
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
-_PASSAGE = 8000  # characters: text is held out in pieces of this size, or larger for longer samples
 _HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each
 
 
@@ -93,7 +91,7 @@ def divide(
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
         if removed := sum(map(length, reading.documents)) - sum(map(length, documents)):
             corpus.notes.append(f"{reading.name}: {removed:,} characters that are also in --eval-data were not used.")
-        if not (pieces := set(_passages(documents, encoder.length)) - taken):
+        if not (pieces := set(encoder.pieces(documents)) - taken):
             continue
         taken |= pieces
         # The order depends on the text alone, so every command holds out the same passages whatever its seed.
@@ -163,16 +161,6 @@ def _passes(samples: list[Sample], rng: random.Random) -> Iterator[Sample]:
 
 def _encoded(documents: Iterable[Document], encoder: Encoder) -> Iterator[Sample]:
     return (sample for document in documents for sample in encoder.encode([document]))
-
-
-def _passages(documents: Sequence[Document], sample_length: int) -> Iterator[Document]:
-    """Long texts in pieces that end with a line or else a word; a small source in smaller pieces."""
-    size = min(_PASSAGE * max(1, sample_length // 512), max(200, sum(map(length, documents)) // 20))
-    piece = re.compile(
-        rf".{{1,{size}}}\Z|.{{{size // 2},{size}}}\n|.{{{size // 2},{size}}}(?= )|.{{{size}}}", re.DOTALL
-    )
-    for document in documents:
-        yield from piece.findall(document) if isinstance(document, str) else [document]
 
 
 def _digest(document: Document) -> bytes:

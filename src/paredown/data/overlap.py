@@ -24,7 +24,7 @@ class Overlap:
             return document
         lines = document.splitlines(keepends=True)
         shared = {number for run, numbers in _runs(lines) if run in self.runs for number in numbers}
-        return "".join(line for number, line in enumerate(lines) if number not in shared)
+        return "".join(line for number, line in enumerate(lines) if number not in shared) if shared else document
 
 
 def _runs(lines: list[str]) -> Iterator[tuple[int, list[int]]]:

@@ -1,7 +1,8 @@
 """The prompts from which a model writes its own data, and those that reports show answers to."""
 
 import random
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 
 from paredown.data.samples import Document
 
@@ -44,6 +45,9 @@ _JOBS = _entries("""reverses a string | sorts a list | counts the words in a fil
     computes an average | validates an email address | reads a CSV file | retries a failed request | multiplies
     matrices""")
 
+_NAMES = _entries("""parse | read_config | token | buffer | cache | node | format_value | handler | connection | queue |
+    encode | match | option | stream | logger | compare | split_path | timer | message | reader""")
+
 _REQUESTS = _entries("""Explain {topic} in simple terms. | Tell me about {topic}. | Why should I care about {topic}? |
     Give me three facts about {topic}. | What do people get wrong about {topic}? | How would you teach a child about
     {topic}? | What is the link between {topic} and {other}? | Write a short news report about {topic}. | Give me some
@@ -61,27 +65,78 @@ _QUESTION_STARTS = _entries("""What is | What is the | What is the | What is a |
     is | Who was | Who invented | Where is | Where do | When did | When is | Why do | Why is | How many | How many | How
     much | How long | How do I | How does | Is | Can | Do | Name a | Name the | In which | What is {a} |
     Does {a_thing} | What does {a_thing} | In {place}, what | What is the capital of | Can you tell me""")
-_STARTS = (
-    *_entries("""{Topic} | {Topic} is | The history of {topic} | A new study of {topic} | In {year}, | In {year}, the
-    government of {place} | Born in {place} in {year}, | The {thing} | The {thing} is | When I first learned about
+_STARTS = _entries("""{Topic} | {Topic} is | The history of {topic} | A new study of {topic} | In {year}, | In {year},
+    the government of {place} | Born in {place} in {year}, | The {thing} | The {thing} is | When I first learned about
     {topic}, | Here is how | {Place} | The city, one of the oldest in {place}, | "I saw {a_thing}," | She had never |
-    Last week, | According to | Chapter {a} | Question: | Dear | The album | The film | During the war, | The team"""),
-    "import",
-    "def",
-    "class",
-    "# This function {job}\n",
-    "// This {code} function {job}\n",
+    Last week, | According to | Chapter {a} | Question: | Dear | The album | The film | During the war, | The team""")
+_CODE_STARTS = (
+    *("import", "from", "def", "class", "def _", "#include", "function", "public class", "SELECT"),
+    *("# This function {job}\n", "// This {code} function {job}\n", '"""Utilities for {topic}."""\n\nimport'),
+    *("class {Name}:\n    def __init__(self,", "class {Name}(", "def {name}(", "    def {name}(self,"),
+    *('def {name}(path, *args):\n    """', "    def _{name}(self):\n        if", "    try:\n        {name} ="),
+    *("# {Name} module\n#\n#", "        for {name} in", "        raise ValueError("),
 )
+# Openings that a speaker of the language continues in it, and a request in it, by a letter that marks its script.
+_ABROAD = {
+    "\u4e2d": (
+        "中国的历史 | 今天，我们 | 根据最新的研究， | 这座城市 | 他说：“ | 在日常生活中，",
+        "请用中文介绍一下 {topic}。",
+    ),
+    "\u306e": (
+        "日本の歴史は | 今日は、 | この町には | 最近の研究によると、 | 彼女は",
+        "{topic} について日本語で教えてください。",
+    ),
+    "\ud55c": ("한국의 역사는 | 오늘은 | 이 도시는 | 최근 연구에 따르면", "{topic} 에 대해 한국어로 설명해 주세요."),
+    "\u044f": ("История города | Сегодня мы | По данным учёных, | Он сказал, что", "Расскажи по-русски про {topic}."),
+    "\u0639": ("تاريخ المدينة | في هذا العام | قال الباحثون إن", "اشرح بالعربية موضوع {topic}"),
+    "\u0915": ("भारत का इतिहास | आज हम | इस शहर में", "{topic} के बारे में हिंदी में बताइए।"),
+    "\u0e01": ("ประวัติศาสตร์ของ | วันนี้เรา", "อธิบายเรื่อง {topic} เป็นภาษาไทย"),
+    "\u00fc": ("Die Geschichte der Stadt | Heute wollen wir | Im Jahr {year} wurde", "Erkläre auf Deutsch: {topic}."),
+    "\u00e8": ("L'histoire de la ville | Aujourd'hui, nous | En {year}, le", "Explique en français : {topic}."),
+    "\u00f1": ("La historia de la ciudad | Hoy vamos a | En {year}, el gobierno", "Explica en español: {topic}."),
+    "\u00e3": ("A história da cidade | Hoje nós vamos | Em {year}, o governo", "Explique em português: {topic}."),
+    "\u1ec7": ("Lịch sử của thành phố | Hôm nay chúng ta", "Hãy giải thích bằng tiếng Việt: {topic}."),
+}
+_CODE_SHARE, _MOST_ABROAD = 0.18, 0.45
 
 
-def seeds(rng: random.Random, words: Sequence[str], questions: Sequence[str], chat: bool) -> Iterator[Document]:
+def languages(pieces: Sequence[str]) -> dict[str, float]:
+    """The share of prompts for each language, from some `pieces` of the vocabulary.
+
+    A tokenizer spends its tokens as its training text did, so it shows which languages a model speaks. The root gives
+    the smaller ones more than their proportion.
+    """
+    shares = {}
+    for letter in _ABROAD:
+        script = unicodedata.name(letter).split()[0]
+        # A language in Latin letters shows only in the few of its tokens that have the marking letter.
+        marked = (
+            letter in p if script == "LATIN" else unicodedata.name(p[-1], "").startswith(script) for p in pieces if p
+        )
+        shares[letter] = 0.6 * (sum(marked) / max(len(pieces), 1)) ** 0.5
+    scale = min(1.0, _MOST_ABROAD / max(sum(shares.values()), 1e-9))
+    return {letter: share * scale for letter, share in shares.items() if share}
+
+
+def seeds(
+    rng: random.Random, words: Sequence[str], questions: Sequence[str], chat: bool, abroad: Mapping[str, float]
+) -> Iterator[Document]:
     """Endless prompts: requests to answer if the model can `chat`, and texts to continue.
 
     `words` come from the model's vocabulary, and so lead to subjects and languages that no fixed list foresees.
+    `abroad` is what `languages` gives.
     """
     while True:
-        draw = rng.random()
-        if chat and draw < 0.75:
+        kinds = {**abroad, "code": _CODE_SHARE, "English": 1 - _CODE_SHARE - sum(abroad.values())}
+        (kind,), draw = rng.choices(list(kinds), list(kinds.values())), rng.random()
+        if kind == "code":
+            yield _fill(rng.choice(_CODE_STARTS), rng, words)
+        elif kind in abroad:
+            openings, request = _ABROAD[kind]
+            asks = chat and draw < 0.5
+            text = _fill(request if asks else rng.choice(_entries(openings)), rng, ())
+            yield (("user", text),) if asks else text
+        elif chat and draw < 0.75:
             request = rng.choice(questions) if questions and draw < 0.5 else _fill(rng.choice(_REQUESTS), rng, words)
             yield (("user", request),)
         elif words and draw > 0.92:
@@ -109,6 +164,8 @@ def _fill(template: str, rng: random.Random, words: Sequence[str]) -> str:
         Place=place[0].upper() + place[1:],
         language=rng.choice(_LANGUAGES),
         code=rng.choice(_CODE),
+        name=(name := rng.choice(_NAMES)),
+        Name=name.title().replace("_", ""),
         job=rng.choice(_JOBS),
         a=rng.randint(2, 40),
         b=rng.randint(2, 12),

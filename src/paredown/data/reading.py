@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from paredown.data.rows import to_document
-from paredown.data.samples import Document
+from paredown.data.samples import Document, length
 from paredown.errors import ParedownError, first_line
 
 Rows = Iterator[tuple[str, Any]]  # where it stands, and the row
@@ -61,10 +61,6 @@ def read(source: str, column: str | None, characters: int = 0, held_out: bool = 
     if cut_short:
         notes.append(f"only the first {sum(map(length, documents)):,} characters were read")
     return Reading(name, documents, [f"{name}: {note}." for note in notes])
-
-
-def length(document: Document) -> int:
-    return len(document) if isinstance(document, str) else sum(len(content) for _, content in document)
 
 
 def public_name(source: str) -> str:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paredown.data.samples import Chat, Document
+from paredown.data.samples import Chat, Document, Example
 from paredown.errors import ParedownError
 
 _CHATS = ("messages", "conversations", "conversation")
-_TEXTS = ("text", "content")
+_TEXTS = ("text", "content", "sentence")
+_TWO_TEXTS = (("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text", "text_pair"))
+_LABELS = ("label", "labels")
 _PAIRS = (
     ("instruction", "output"),
     ("instruction", "response"),
@@ -23,6 +25,16 @@ def to_document(row: Any, column: str | None, where: str) -> Document:
     if not isinstance(row, Mapping):
         return _text_or_chat(row, where)
     cells = {str(name).strip().lower(): value for name, value in row.items()}
+    document = _from_cells(row, cells, column, where)
+    label = next((cells[name] for name in _LABELS if name in cells), None)
+    if not isinstance(document, str) or not document or not isinstance(label, int | float | str):
+        return document
+    example = document if isinstance(document, Example) else Example(document)
+    example.label = label if isinstance(label, str) else int(label) if float(label).is_integer() else str(label)
+    return example
+
+
+def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | None, where: str) -> Document:
     if column is not None:
         if column.strip().lower() not in cells:
             raise ParedownError(f"{where} has no column {column!r}. Its columns are: {_names(row)}.")
@@ -33,8 +45,15 @@ def to_document(row: Any, column: str | None, where: str) -> Document:
     for prompt, answer in _PAIRS:
         if prompt in cells and answer in cells:
             return _pair(cells, prompt, answer, where)
+    for names in _TWO_TEXTS:
+        if cells.keys() >= set(names):
+            parts = tuple(_text(cells[name], where) for name in names)
+            example = Example("\n".join(parts).strip())
+            example.parts = parts
+            return example
     named = [name for name in _TEXTS if name in cells]
-    candidates = named or [name for name, value in cells.items() if isinstance(value, str) or len(cells) == 1]
+    strings = (name for name, value in cells.items() if isinstance(value, str) and name not in _LABELS)
+    candidates = named or list(cells if len(cells) == 1 else strings)
     if not named and len(candidates) != 1:
         raise ParedownError(
             f"{where}: it is not clear which column holds the text. The columns are: {_names(row)}. "

@@ -1,8 +1,10 @@
 """From documents to tokens, and which of those tokens a loss counts."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -12,6 +14,14 @@ from paredown.errors import ParedownError, first_line
 
 Chat = tuple[tuple[str, str], ...]  # (role, content)
 Document = str | Chat
+_PASSAGE = 8000  # characters: text is held out in pieces of this size, or larger for longer samples
+
+
+class Example(str):
+    """The text of a row that also has a class, or a second part, for a classifier to use."""
+
+    label: int | str | None = None
+    parts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,8 @@ class Sample:
     ids: tuple[int, ...]
     scored: tuple[bool, ...]  # whether predicting this token counts; nothing predicts the first
     own_chat: bool = False  # a chat that the model wrote itself
+    label: int = -1  # for a classifier: the right class, if it is known
+    segments: tuple[int, ...] = ()  # for a classifier: which part of a pair each token is in
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -31,11 +43,20 @@ class Sample:
 class Encoder:
     """Cuts documents into samples of at most `length` tokens, and counts the chats that it has to skip."""
 
-    def __init__(self, tokenizer: Any, length: int) -> None:
-        self.tokenizer, self.length = tokenizer, length
+    def __init__(self, tokenizer: Any, length: int, ends: Collection[int] = ()) -> None:
+        self.tokenizer, self.length, self.ends = tokenizer, length, ends
         self.skipped = 0
-        bos = tokenizer.bos_token_id
-        self.start: list[int] = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+        framed, plain = tokenizer("a")["input_ids"], self._tokenize("a")["input_ids"]
+        self.start: list[int] = framed[: framed.index(plain[0])] if plain else []  # GLM's is two tokens
+
+    def pieces(self, documents: Sequence[Document]) -> Iterator[Document]:
+        """Long texts in passages that end with a line or else a word; a small source in smaller ones."""
+        size = min(_PASSAGE * max(1, self.length // 512), max(200, sum(map(length, documents)) // 20))
+        piece = re.compile(
+            rf".{{1,{size}}}\Z|.{{{size // 2},{size}}}\n|.{{{size // 2},{size}}}(?= )|.{{{size}}}", re.DOTALL
+        )
+        for document in documents:
+            yield from piece.findall(document) if isinstance(document, str) else [document]
 
     def encode(self, documents: Iterable[Document]) -> list[Sample]:
         samples = []
@@ -47,6 +68,10 @@ class Encoder:
             else:
                 self.skipped += 1
         return samples
+
+    def recode(self, sample: Sample, tokenizer: Any) -> list[Sample]:
+        """What counts of a sample that another tokenizer made."""
+        return self.encode([scored_text(sample, tokenizer)])
 
     def prompt(self, document: Document) -> list[int]:
         """What the model is given in order to continue a text, or to answer a chat."""
@@ -63,11 +88,11 @@ class Encoder:
 
     def _chat(self, chat: Chat) -> Sample:
         """Only the answers and their end tokens are scored. They are found by position, never by token id."""
-        text = self._render(chat)
+        text = self._render(chat) + self._closing * (chat[-1][0] == "assistant")
         spans = [
             (
                 len(commonprefix([text, self._render(chat[:turn], answer_next=True)])),
-                len(commonprefix([text, self._render(chat[: turn + 1]).rstrip()])),
+                len(commonprefix([text, self._render(chat[: turn + 1]).rstrip() + self._closing])),
             )
             for turn, (role, _) in enumerate(chat)
             if role == "assistant" and turn > 0
@@ -77,6 +102,16 @@ class Encoder:
         start = [] if self.tokenizer.chat_template else self.start
         ids, scored = start + encoded["input_ids"], [False] * len(start) + scored
         return Sample(tuple(ids[: self.length]), tuple(scored[: self.length]))
+
+    @cached_property
+    def _closing(self) -> str:
+        """The end token, where the template writes it only as the start of the next turn. GLM's does."""
+        chat = ("user", "a"), ("assistant", "b")
+        answered = self._render(chat)
+        following = self._render((*chat, ("user", "c"))).removeprefix(answered)
+        ends = [self.tokenizer.decode([end]) for end in sorted(self.ends) if end < len(self.tokenizer)]
+        closed = any(end in answered[-len(end) - 2 :] for end in ends)
+        return next((end for end in ends if following.startswith(end) and not closed), "")
 
     def _render(self, chat: Chat, answer_next: bool = False) -> str:
         if not self.tokenizer.chat_template:
@@ -93,6 +128,15 @@ class Encoder:
 
     def _tokenize(self, text: str, **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+
+def length(document: Document) -> int:
+    return len(document) if isinstance(document, str) else sum(len(content) for _, content in document)
+
+
+def scored_text(sample: Sample, tokenizer: Any, start: int = 0) -> str:
+    ids = [token for token, scored in zip(sample.ids[start:], sample.scored[start:], strict=True) if scored]
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def count_tokens(samples: Iterable[Sample]) -> int:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from paredown.data.decoding import complete, decode, end_tokens
-from paredown.data.prompts import QUESTIONS, question_start, seeds
+from paredown.data.prompts import QUESTIONS, languages, question_start, seeds
 from paredown.data.samples import Encoder, Sample, count_tokens
 from paredown.hardware import Hardware
 from paredown.progress import Advance, unwatched
@@ -16,13 +16,20 @@ _ANSWER_TOKENS = 64, 160  # longer answers cost more for each token: every step 
 
 
 def write(
-    model: Any, encoder: Encoder, tokens: int, hardware: Hardware, seed: int | str, advance: Advance = unwatched
+    model: Any,
+    encoder: Encoder,
+    tokens: int,
+    rows: int,
+    seed: int | str,
+    advance: Advance = unwatched,
 ) -> list[Sample]:
-    """Distinct texts and chats of about `tokens` tokens in all, prompts included."""
+    """Distinct texts and chats of about `tokens` tokens in all, prompts included. It writes up to `rows` at once."""
     rng, tokenizer = random.Random(seed), encoder.tokenizer
-    ends, rows, chat = end_tokens(model, tokenizer), most_rows(model.config, hardware), bool(tokenizer.chat_template)
+    ends, chat = end_tokens(model, tokenizer), bool(tokenizer.chat_template)
     questions = _questions(model, encoder, min(tokens // 150, 8 * rows), rows, rng) if chat else []
-    documents = seeds(rng, _words(tokenizer, rng), questions, chat)
+    some = rng.sample(range(len(tokenizer)), min(len(tokenizer), 4000))
+    pieces = tokenizer.batch_decode([[token] for token in some])
+    documents = seeds(rng, _words(tokenizer, some, pieces), questions, chat, languages(pieces))
     # A step costs much the same for few rows as for many, so a small order is written in many short samples.
     limit = min(max(tokens // 96, _ANSWER_TOKENS[0]), _ANSWER_TOKENS[1], encoder.length // 2)
     samples: dict[Sample, None] = {}
@@ -64,18 +71,14 @@ def _questions(model: Any, encoder: Encoder, count: int, rows: int, rng: random.
     return [question for question in questions if question not in QUESTIONS]
 
 
-def _words(tokenizer: Any, rng: random.Random) -> list[str]:
-    """Some of the vocabulary's whole words, in whichever scripts it has."""
-    ids = rng.sample(range(len(tokenizer)), min(len(tokenizer), 4000))
-    pieces = (tokenizer.decode([token, token]) for token in ids)  # twice: a decoder may strip the leading space
-    words = (piece.split() for piece in pieces)
+def _words(tokenizer: Any, ids: list[int], pieces: list[str]) -> list[str]:
+    """The whole words among some tokens, in whichever scripts they have."""
+    words = (tokenizer.decode([token, token]).split() for token in ids)  # twice: a decoder may strip the leading space
     spaced = [pair[0] for pair in words if len(pair) == 2 and len(pair[0]) > 4]
-    unspaced = [piece for piece in tokenizer.batch_decode([[token] for token in ids]) if piece[:1] >= "\u0e00"]
+    unspaced = [piece for piece in pieces if piece[:1] >= "\u0e00"]
     return [word for word in spaced + unspaced if word.isalpha()]
 
 
-def most_rows(config: Any, hardware: Hardware) -> int:
-    """As many rows as keep the device busy, with a cache of at most a fifth of its memory."""
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * hardware.dtype.itemsize
-    room = hardware.memory() // 5 // (per_token * (_ANSWER_TOKENS[1] + 64))
-    return max(8, min(192 if hardware.is_cpu else 1024, room))
+def most_rows(cache_bytes: int, room: int, hardware: Hardware) -> int:
+    """As many rows as keep the device busy, with a cache of `cache_bytes` for each token that fits into `room`."""
+    return max(8, min(192 if hardware.is_cpu else 1024, room // (cache_bytes * (_ANSWER_TOKENS[1] + 64))))

@@ -1,4 +1,4 @@
-"""Distils a teacher into a student, from stored weights to stored weights."""
+"""Trains a model, on a teacher's predictions or on the data itself, from stored weights to stored weights."""
 
 import itertools
 import random
@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paredown.checkpoint.source import Source
+from torch import Tensor
+
+from paredown.checkpoint.source import Source, check_comparable
 from paredown.data.corpus import Corpus
 from paredown.data.decoding import end_tokens
 from paredown.data.samples import take
-from paredown.distillation.objective import Distillation
+from paredown.distillation.objective import Distillation, Learning
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
-from paredown.options import DistillOptions
-from paredown.plan import Plan
+from paredown.options import DistillOptions, TrainOptions
 from paredown.progress import Advance, unwatched
-from paredown.structure import Structure
-from paredown.surgery import cut_model
 from paredown.tasks import Batch, Task
 from paredown.training.fit import History, fit
 from paredown.tuning import strip_attention
@@ -46,6 +45,7 @@ class Training:
 
 
 def check_pair(student: Source, teacher: Source) -> None:
+    check_comparable([teacher, student])
     if student.tokenizer.get_vocab() != teacher.tokenizer.get_vocab():
         raise ParedownError(
             f"{student.name} and {teacher.name} have different tokenizers, so their predictions cannot be compared. "
@@ -54,26 +54,28 @@ def check_pair(student: Source, teacher: Source) -> None:
 
 
 def recover(
-    student: Any,
+    student: Source,
     teacher: Any,
-    source: Source,
     corpus: Corpus,
-    options: DistillOptions,
+    options: TrainOptions,
     hardware: Hardware,
     *,
     steps: int,
     batch_tokens: int,
     deadline: float | None = None,
     advance: Advance = unwatched,
-) -> tuple[Any, Training]:
-    """A trained copy of `student`, which was made from `source`. `teacher` is already on the device."""
-    structure, task = Structure(source.structure.family, student), source.task
+) -> tuple[dict[str, Tensor], Training]:
+    """The trained tensors of `student`. `teacher` is already on the device, and is not used in fine-tuning."""
+    structure, task = student.structure, student.task
     # The vocabulary matrices stay frozen: a short run sees few of their rows, and would pull those away from the rest.
-    trained = [name for name, weight in structure.weights.items() if "vocab" not in weight.dims]
-    heads = student.config.vocab_size, teacher.config.vocab_size
-    classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
-    ends = end_tokens(teacher, source.tokenizer)
-    objective = Distillation(hardware.place(student, trained), teacher, task, classes, options, ends)
+    trained = [name for name, weight in structure.weights.items() if not weight.dims & {"vocab", "labels"}]
+    model = hardware.place(student.model, trained)
+    objective: Learning = Learning(model, task, options)
+    if isinstance(options, DistillOptions):
+        heads = model.config.vocab_size, teacher.config.vocab_size
+        classes = heads[0] if heads[0] == heads[1] else min(*heads, len(student.tokenizer))
+        ends = end_tokens(teacher, student.tokenizer) if task.generates else set()
+        objective = Distillation(model, teacher, task, structure.shape.get("num_labels", classes), options, ends)
     given = 0  # tokens
 
     def updates(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
@@ -90,9 +92,9 @@ def recover(
     validation = task.batches(corpus.validation, hardware)
     with strip_attention(objective.student):
         history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
-    weights = {name: objective.student.get_parameter(name).detach() for name in trained}
-    training = Training(options.loss, objective.learning_rate, objective.steering, given, history)
-    return cut_model(structure, Plan(), student, weights), training
+    stored = {name: parameter.detach() for name, parameter in student.model.named_parameters()}
+    stored |= {name: model.get_parameter(name).detach().to(stored[name]) for name in trained}
+    return stored, Training(objective.name, objective.learning_rate, objective.steering, given, history)
 
 
 def _batches(corpus: Corpus, task: Task, hardware: Hardware, rng: random.Random) -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""Perplexity, bits per byte, and closeness to a reference model."""
+"""Perplexity and bits per byte or else accuracy, and closeness to a reference model."""
 
 import math
 from collections import Counter
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paredown.data.samples import Encoder, Sample, count_tokens, describe
+from paredown.data.samples import Encoder, Sample, count_tokens, describe, scored_text
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.losses import cached_rows, chunks, forward_kl, log_probabilities
 from paredown.progress import Advance
 from paredown.tasks import Task
+
+OTHER_TOKENIZER = "The tokenizers differ, so compare bits per byte. Perplexities are not comparable."
 
 
 class Exam:
@@ -48,11 +50,15 @@ class Exam:
                         sums.update(self._sums(logits[at], None if reference is None else reference[at], labels[at]))
                 advance(batch.tokens)
             figures[name] = self._figures(sums, name)
-        return {"perplexity": next(iter(figures.values()))["perplexity"], "quality": figures}
+        headline = next(iter(figures.values()))
+        return {key: headline[key] for key in ("perplexity", "accuracy") if key in headline} | {"quality": figures}
 
     def _sums(self, logits: Tensor, reference: Tensor | None, labels: Tensor) -> dict[str, Any]:
         predicted = log_probabilities(logits)
-        sums = {"loss": -predicted.gather(1, labels[:, None]).sum()}
+        known = labels >= 0
+        sums = {"loss": -predicted.gather(1, labels.clamp(min=0)[:, None])[known].sum(), "labelled": known.sum()}
+        if not self.task.generates:
+            sums["accuracy"] = (predicted.argmax(1) == labels).sum()
         if reference is not None:
             if (classes := min(logits.shape[1], reference.shape[1])) < logits.shape[1]:  # heads padded differently
                 predicted = log_probabilities(logits[:, :classes])
@@ -66,17 +72,16 @@ class Exam:
             raise ParedownError(f"The model's predictions on {name} are not finite. Its weights may be damaged.")
         samples = self.held_out[name]
         targets = sum(sample.targets for sample in samples)
+        means = {key: max(sums[key] / targets, 0.0) for key in ("kl", "top1_agreement") if key in sums}
+        if labelled := sums["labelled"]:
+            means |= {key: max(sums[key] / labelled, 0.0) for key in ("loss", "accuracy") if key in sums}
+        if not self.task.generates:
+            return means
         size = sum(len(scored_text(sample, self.tokenizer, start=1).encode()) for sample in samples)
-        means = {key: max(total / targets, 0.0) for key, total in sums.items()}
         bits = sums["loss"] / math.log(2) / max(size, 1)
         return {"perplexity": math.exp(min(means["loss"], 700)), "bits_per_byte": bits, **means}
 
 
-def scored_text(sample: Sample, tokenizer: Any, start: int = 0) -> str:
-    ids = [token for token, scored in zip(sample.ids[start:], sample.scored[start:], strict=True) if scored]
-    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
 def retokenized(held_out: Mapping[str, Sequence[Sample]], tokenizer: Any, encoder: Encoder) -> dict[str, list[Sample]]:
     """The same text for a model with another tokenizer. Chats become their answers: no template fits both models."""
-    return {name: encoder.encode(scored_text(s, tokenizer) for s in samples) for name, samples in held_out.items()}
+    return {name: [new for s in samples for new in encoder.recode(s, tokenizer)] for name, samples in held_out.items()}

@@ -1,111 +1,197 @@
-"""Removes neurons block by block, and refits what stays so that the stream follows the original's."""
+"""Cuts one block after another, and refits what stays so that the stream follows the original's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from paredown.calibration import Call, Gram, enter, token_weights
+from paredown.assembly import skeleton
+from paredown.calibration import Calibration, run_branch
+from paredown.checkpoint.weights import Read
+from paredown.family import Branch, Shape
+from paredown.hardware import Hardware
 from paredown.plan import Plan, block_key
 from paredown.progress import Advance, unwatched
+from paredown.pruning.draft import Draft
+from paredown.pruning.polish import polish
+from paredown.pruning.refit import Refit, Run
 from paredown.pruning.survey import Survey
-from paredown.solvers import remove_columns, ridge_regression
-from paredown.structure import Branch, Structure, Tower
-from paredown.surgery import cut
+from paredown.pruning.width import Narrowing, Width
+from paredown.solvers import Surgeon
+from paredown.structure import Structure, sized_config
 from paredown.taps import Site, record
-from paredown.tasks import Batch, Task
 
-# Ridges, for as many tokens as there are neurons. They shrink in proportion as the tokens grow.
-_RIDGE = 0.7
-_DRIFT_RIDGE = 4.0
-# Later blocks correct drift too; a block that takes all of it on itself overfits.
+# Least squares shrinks what it cannot predict, and later blocks expect its full size. So a block cancels only a share.
 _DRIFT_SHARE = 0.6
+_POLISH_FROM = 16  # tokens for each neuron; with fewer, gradient steps only overfit
 
 
-@torch.no_grad()
-def narrow(
-    model: Any,
-    structure: Structure,
-    tower: Tower,
-    task: Task,
-    batches: Sequence[Batch],
-    layers: list[int],
-    width: int,
-    survey: Survey,
-    advance: Advance = unwatched,
-) -> tuple[Plan, dict[str, Tensor]]:
-    """The plan for keeping `layers` with `width` neurons each, and the refitted weights that go with it.
+@dataclass(frozen=True)
+class Patient:
+    """The model that is being pruned."""
 
-    Two streams pass through the tower: the original's and the pruned model's. Their difference is the drift, from
-    neurons and layers that went earlier. Each kept MLP learns to cancel a part of it.
+    model: Any  # on the device
+    structure: Structure
+    read: Read  # its tensors as they are stored
+    hardware: Hardware
+    survey: Survey
+    seed: int
+
+
+class Repair:
+    """Two streams pass through the tower: the "original" and the "pruned".
+
+    Their difference is the drift, from whatever went earlier. Each block that stays learns to cancel a part of it.
+    With `refit` off, blocks are only cut, and the streams only show what that does.
     """
-    branch, blocks = tower.branch("mlp"), structure.blocks(model, tower)
-    calls, original = enter(model, blocks[0], task, batches)
-    pruned = list(original)
-    scarcity = structure.size(branch.dim) / sum(batch.tokens for batch in batches)
-    indices, refitted = {}, {}
-    for number, block in enumerate(blocks):
-        # Layers that are dropped after the last kept one can only be made up for by that one.
-        spanned = blocks[number:] if number == layers[-1] else [block]
-        if number in layers:
-            gram, cross = _gather(block, spanned, branch, calls, original, pruned)
-            name, key = f"{tower.prefix(number)}{branch.output}.weight", block_key(tower, number, branch.dim)
-            weight = model.get_parameter(name).float()
-            share = _DRIFT_SHARE if len(spanned) == 1 else 1.0
-            weight = weight + share * ridge_regression(gram, cross, max(_DRIFT_RIDGE * scarcity, 0.01))
-            metric = _metric(survey.sensitivity[number].to(weight))
-            indices[key], weight = remove_columns(weight, gram, width, max(_RIDGE * scarcity, 0.003), metric)
-            refitted[name] = weight.to("cpu")
-            tensors = dict(block.named_parameters(tower.prefix(number)[:-1])) | {name: weight.to(model.dtype)}
-            tensors = cut(structure, Plan(indices={key: indices[key]}), tensors)
-            _finish(block, branch, tensors, tower.prefix(number), pruned)
+
+    def __init__(
+        self, patient: Patient, streams: Calibration, width: Width | None, refit: bool, polishes: bool
+    ) -> None:
+        self.patient, self.streams, self.width, self.refit, self.polishes = patient, streams, width, refit, polishes
+        self.structure, self.survey, self.tower = patient.structure, patient.survey, patient.structure.tower
+        self.attention, self.mlp = self.tower.branches
+        self.originals = self.structure.blocks(patient.model, self.tower)
+        self.generator = torch.Generator().manual_seed(patient.seed)
+        # Attention's regressions have fewer unknowns than the MLP's, and so need fewer batches.
+        self.few = streams.learning[:: max(1, streams.tokens // (32 * self.structure.size("hidden")))]
+        self.indices: dict[str, list[int]] = {}  # of the blocks so far
+        self.templates: dict[tuple[int, ...], list[nn.Module]] = {}
+
+    @torch.no_grad()
+    def blocks(self, shapes: Mapping[int, Shape], advance: Advance = unwatched) -> Iterator[dict[str, Tensor]]:
+        """The tensors of each kept block, under their names in the source. `shapes` has the sizes of each."""
+        starts, depth = [*shapes, len(self.originals)], len(self.originals)
+        self._advance(range(starts[0]))
+        advance(starts[0])
+        for number, following in zip(shapes, starts[1:], strict=True):
+            tensors = self.patient.read(self.structure.names(self.tower, number))
+            draft = Draft(self.structure, number, tensors, self.patient.hardware, self._templates)
+            del tensors
+            self._attention(draft, shapes[number])
+            self._advance(range(number + 1, following))  # its MLP also stands in for those that are dropped after it
+            self._mlp(draft, shapes[number], following - 1, _DRIFT_SHARE if following < depth else 1.0)
+            yield draft.tensors
+            advance(following - number)
+
+    def _attention(self, draft: Draft, shape: Shape) -> None:
+        """Cut heads and channels. Moves the pruned stream up to the MLP, and the original one past the block."""
+        streams, number = self.streams, draft.number
+        fewer = self.structure.size("heads", shape) < self.structure.size("heads")
+        heads = Refit(draft, self.attention, streams, self._metric(number, None)) if fewer and self.refit else None
+        narrowing = Narrowing(self.width, self.originals[number]) if self.width else None
+        refits = self.refit and bool(heads or narrowing)
+        if refits:
+            self._watch(number, heads, narrowing)
         else:
-            original[:] = [call(block, stream) for call, stream in zip(calls, original, strict=True)]
-        advance(len(spanned))
-        if number == layers[-1]:
-            break
-    return Plan({tower.name: layers}, indices), refitted
+            self._advance([number])
+        if fewer:
+            self._cut_heads(draft, shape, heads.surgeon() if heads else None)
+        if narrowing:
+            narrowing.apply(draft)
 
+        def run(block: nn.Module, index: int) -> Tensor:
+            return streams.call_until(block, number, streams["pruned", index], index, self.mlp)
 
-def _gather(
-    block: nn.Module,
-    spanned: Sequence[nn.Module],
-    branch: Branch,
-    calls: Sequence[Call],
-    original: list[Tensor],
-    pruned: list[Tensor],
-) -> tuple[Tensor, Tensor]:
-    """X'X and X'drift for the neurons X. Moves `original` past the `spanned` blocks, and `pruned` up to the MLP."""
-    before, active = Site(branch.norm, "input"), Site(branch.output, "input")
-    weight = block.get_parameter(f"{branch.output}.weight")
-    gram, cross = Gram(weight.shape[1], weight.device), weight.new_zeros(weight.T.shape, dtype=torch.float32)
-    for index, call in enumerate(calls):
-        with record(block, before, active) as seen:
-            output = call(block, pruned[index])
-        for teacher in spanned:
-            original[index] = call(teacher, original[index])
-        pruned[index] = seen[before]
-        weights = token_weights(output, call.real).to(output.dtype)
-        neurons, drift = ((x * weights).flatten(0, 1) for x in (seen[active], original[index] - output))
-        gram.add(neurons)
-        cross += neurons.T @ drift  # heavily damped and used once, so the model's own precision is enough
-    return gram.matrix(), cross
+        if refits:
+            refit = Refit(draft, self.attention, streams, self._metric(number, self.width))
+            refit.follow(run, partial(self._target, "middle"), _DRIFT_SHARE, self.few)
+        self._move(draft, run, "pruned")
 
+    def _mlp(self, draft: Draft, shape: Shape, last: int, share: float) -> None:
+        """Cut neurons, and move the pruned stream to where the original one is: after the block `last`."""
+        streams, branch, full, size = (
+            self.streams,
+            self.mlp,
+            self.structure.size("mlp"),
+            self.structure.size("mlp", shape),
+        )
 
-def _finish(block: nn.Module, branch: Branch, tensors: dict[str, Tensor], prefix: str, pruned: list[Tensor]) -> None:
-    """Move `pruned` through the MLP, computed with the cut `tensors`."""
-    assert branch.norm_first
-    prefix += branch.module + "."
-    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    norm, module = block.get_submodule(branch.norm), block.get_submodule(branch.module)
-    for index, stream in enumerate(pruned):
-        pruned[index] = stream + functional_call(module, own, (norm(stream),))
+        def run(block: nn.Module, index: int) -> Tensor:
+            return run_branch(block, branch, streams["pruned", index])
 
+        refit = Refit(draft, branch, streams, self._metric(last, self.width)) if self.refit else None
+        if refit:
+            refit.follow(run, partial(self._target, "original"), share, streams.learning)
+        if size < full:
+            polishes = self.polishes and streams.held_out and streams.tokens >= _POLISH_FROM * size
+            if refit and polishes:
+                # The whole MLP's output is a better goal than the original's stream, much of whose drift is noise.
+                self._move(draft, run, "goal")
+            surgeon = refit.surgeon() if refit else None
+            (kept,) = self._thin(surgeon, torch.arange(full).view(1, -1, 1), size, self.survey.scores.mlp[draft.number])
+            self._cut(draft, branch, surgeon, mlp=kept)
+            del surgeon
+            if refit and polishes:
+                draft.store(polish(draft.module(), branch, refit.metric, streams, self.generator))
+        self._move(draft, run, "pruned")
 
-def _metric(sensitivity: Tensor) -> Tensor:
-    """M such that |M e|^2 weighs an error e by its effect on the predictions, damped since tokens were few."""
-    damped = sensitivity / sensitivity.diagonal().mean().clamp(min=1e-30)
-    damped.diagonal().add_(0.3)
-    return torch.linalg.cholesky(damped).T
+    def _watch(self, number: int, heads: Refit | None, narrowing: Narrowing | None) -> None:
+        """Move the original stream through its block, keeping its "middle" and noting what the cuts will need."""
+        streams, block, middle = self.streams, self.originals[number], Site(self.mlp.entry, "input")
+        sites = [middle, *(heads.sites if heads else ()), *(narrowing.sites if narrowing else ())]
+        for index in streams.all:
+            with record(block, *sites) as seen:
+                streams["original", index] = streams.call(block, number, streams["original", index], index)
+            streams["middle", index], real = seen[middle], streams.batches[index].real
+            if heads and index in self.few:
+                heads.observe(seen, seen[middle], real)
+            if narrowing and index in self.few:
+                # Tied embeddings differ from the projected ones. Later, fitting readers to the drift measures worse.
+                narrowing.observe(seen, real, streams["pruned", index] if number == 0 else None)
+
+    def _cut_heads(self, draft: Draft, shape: Shape, surgeon: Surgeon | None) -> None:
+        """Whole groups first, and then equally many query heads from each group."""
+        structure = self.structure
+        grouping = "kv_heads" if "kv_heads" in structure.family.dims else "heads"
+        heads = torch.arange(structure.size("heads")).view(structure.size(grouping), -1)
+        columns = torch.arange(heads.numel() * structure.size("head_dim")).view(*heads.shape, -1)
+        scores, count = self.survey.scores.heads[draft.number][heads], structure.size(grouping, shape)
+        each = structure.size("heads", shape) // count
+        (groups,) = self._thin(surgeon, columns.flatten(1)[None], count, scores.topk(each).values.sum(1))
+        kept = heads[groups].gather(1, self._thin(surgeon, columns[groups], each, scores[groups]))
+        self._cut(draft, self.attention, surgeon, **{grouping: groups, "heads": kept.flatten()})
+
+    def _thin(self, surgeon: Surgeon | None, units: Tensor, keep: int, scores: Tensor) -> Tensor:
+        scores = scores.view(units.shape[:2])
+        if surgeon is None:
+            return scores.topk(keep).indices.sort().values
+        return surgeon.thin(units, keep, None if self.survey.method == "obs" else scores)
+
+    def _cut(self, draft: Draft, branch: Branch, surgeon: Surgeon | None, **kept: Tensor) -> None:
+        if surgeon:
+            draft.store_matrix(branch.output, surgeon.weight)
+        indices = {block_key(self.tower, draft.number, dim): units.tolist() for dim, units in kept.items()}
+        dims = self.structure.family.dims
+        draft.cut(Plan(indices=indices), {dims[dim].field: len(units) for dim, units in kept.items()})
+        self.indices |= indices
+
+    def _move(self, draft: Draft, run: Run, into: str) -> None:
+        block = draft.module()
+        for index in self.streams.all:
+            self.streams[into, index] = run(block, index)
+
+    def _target(self, stream: str, index: int) -> Tensor:
+        return self.width.project(self.streams[stream, index]) if self.width else self.streams[stream, index]
+
+    def _advance(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.streams.advance(self.originals[number], number, "original")
+
+    def _metric(self, number: int, width: Width | None) -> Tensor:
+        """The root of the block's sensitivity, damped since tokens were few."""
+        sensitivity = self.survey.sensitivity(number)
+        if width:
+            sensitivity = width.matrix.T @ sensitivity @ width.matrix
+        damped = sensitivity / sensitivity.diagonal().mean().clamp(min=1e-30)
+        damped.diagonal().add_(0.3)
+        return torch.linalg.cholesky(damped).T
+
+    def _templates(self, shape: Shape) -> list[nn.Module]:
+        if (key := tuple(shape.values())) not in self.templates:
+            model = skeleton(self.structure.kind, sized_config(self.structure.family, self.patient.model.config, shape))
+            self.templates[key] = self.structure.blocks(model, self.tower)
+        return self.templates[key]

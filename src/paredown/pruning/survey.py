@@ -1,86 +1,184 @@
-"""Estimates what each layer and each neuron is worth to the model's predictions, from one backward pass.
+"""Estimates what each layer, neuron, head and direction is worth to the model's predictions, from one backward pass.
 
-With labels drawn from the model itself, the squared gradient is the Fisher information. Removing a term v from a
+The loss is a random projection whose squared gradient is, on average, the Fisher information. Removing a term v from a
 place whose gradient is g then raises the KL divergence by about (g.v)^2 / 2.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity
 
-from paredown.calibration import product, token_weights
+from paredown.calibration import Calibration, product, token_weights
 from paredown.errors import ParedownError
-from paredown.losses import draw, output_loss
+from paredown.losses import RowLoss, log_probabilities, output_loss
 from paredown.progress import Advance, unwatched
-from paredown.pruning.shapes import Candidate
-from paredown.structure import Structure, Tower
-from paredown.taps import Site, record, tap
-from paredown.tasks import Batch, Task
-
-# Repair wins back more of a lost neuron than of a lost layer, and the estimate knows nothing of repair.
-_LAYER_PENALTY = 1.15
+from paredown.structure import Structure
+from paredown.taps import Site, record
 
 
 @dataclass(frozen=True)
+class Scores:
+    """Whatever scores least goes first."""
+
+    layers: Tensor  # (blocks,)
+    mlp: Tensor  # (blocks, neurons)
+    heads: Tensor  # (blocks, query heads)
+    hidden: Tensor  # (channels,)
+
+    @classmethod
+    def zeros(cls, structure: Structure) -> "Scores":
+        depth, size = structure.depth(structure.tower), structure.size
+        shapes = (depth,), (depth, size("mlp")), (depth, size("heads")), (size("hidden"),)
+        return cls(*map(torch.zeros, shapes))
+
+
 class Survey:
-    layers: Tensor  # (blocks,): KL for each token from removing the block
-    neurons: Tensor  # (blocks, mlp): the same for one neuron
-    sensitivity: Tensor  # (blocks, hidden, hidden): the Fisher information of relative errors in the block's output
+    """The statistics that are gathered once, and serve every shape."""
 
-    def choose(self, candidates: Sequence[Candidate]) -> tuple[Candidate, list[int]]:
-        """The candidate with the least estimated damage, and the layers that it keeps."""
-        ascending = self.neurons.sort().values
+    def __init__(self, structure: Structure, calibration: Calibration, method: str, widths: bool) -> None:
+        """`widths`: whether the stream may be narrowed, for which more is gathered."""
+        self.structure, self.calibration, self.method, self.widths = structure, calibration, method, widths
+        self.costs = Scores.zeros(structure)  # KL for each prediction
+        self.scores = Scores.zeros(structure) if method in ("magnitude", "activation") else self.costs
+        size = structure.size("hidden") * widths
+        self.spread = torch.zeros(size, size)  # the covariance of the normalised stream, over all blocks
+        self.reading = torch.zeros(size, size)  # the Fisher information of relative errors in what is read from it
+        self.scale = 0.5 / sum(len(batch.labels) for batch in calibration.batches)
 
-        def arrange(candidate: Candidate) -> tuple[float, Candidate, list[int]]:
-            narrowing = ascending[:, : ascending.shape[1] - candidate.width].sum(1)
-            saving = _LAYER_PENALTY * self.layers - narrowing  # from keeping a block rather than dropping it
-            layers = candidate.layers or sorted(saving.topk(candidate.depth).indices.tolist())
-            return -saving[layers].sum().item(), candidate, layers
+    def sensitivity(self, block: int) -> Tensor:
+        """(hidden, hidden): the Fisher information of relative errors in the block's output."""
+        return self.calibration["sensitivity", block]
 
-        return min(map(arrange, candidates), key=lambda option: option[0])[1:]
+    def ends(self, name: str) -> Tensor:
+        """For each prediction, the "last" stream or the "features" that the head reads."""
+        return torch.cat([self.calibration[name, index] for index in self.calibration.all])
+
+    @torch.no_grad()
+    def gather(self, model: Any, seed: int, advance: Advance = unwatched) -> "Survey":
+        """Block by block: forwards, keeping each block's input, and then backwards. `advance` counts 4 a block."""
+        streams, blocks = self.calibration, self.structure.blocks(model, self.structure.tower)
+        self.centred = any(isinstance(module, nn.LayerNorm) for module in model.modules())
+        streams.enter(model, 0)
+        for number, block in enumerate(blocks):
+            streams.advance(block, number, number, into=number + 1)
+            advance(1)
+        self._start_backwards(model, len(blocks), seed)
+        for number, block in reversed(list(enumerate(blocks))):
+            self._block(block, number)
+            streams.discard(number + 1)
+            advance(3)
+        streams.discard(0, "gradient")
+        if not self.costs.layers.isfinite().all():
+            raise ParedownError("The model's activations are not finite. Its weights may be damaged.")
+        self.spread /= self.spread.trace().clamp(min=1e-30)
+        return self
+
+    def _start_backwards(self, model: Any, last: int, seed: int) -> None:
+        streams, generator = self.calibration, torch.Generator().manual_seed(seed)
+        for index, batch in enumerate(streams.batches):
+            stream = streams[last, index].detach().requires_grad_()
+            with torch.enable_grad():
+                features = streams.leave(model, stream, index)
+                loss_for = _own_loss(batch.labels) if self.method == "gradient" else _fisher_loss(generator)
+                (gradient,) = torch.autograd.grad(output_loss(features, streams.task.head(model), loss_for), stream)
+            streams["gradient", index] = gradient
+            if self.widths:
+                streams["last", index], streams["features", index] = stream.detach()[batch.scored], features.detach()
+                self._read(stream.detach(), gradient.float(), index)
+
+    def _block(self, block: nn.Module, number: int) -> None:
+        streams, structure = self.calibration, self.structure
+        sites = {branch.dim: Site(branch.output, "input") for branch in structure.tower.branches}
+        sensitivity = torch.zeros(())
+        for index, batch in enumerate(streams.batches):
+            before, gradient = streams[number, index].detach().requires_grad_(), streams["gradient", index]
+            with torch.enable_grad(), record(block, *sites.values()) as seen:
+                after = streams.call(block, number, before, index)
+            earlier, *inner = torch.autograd.grad(after, [before, *map(seen.__getitem__, sites.values())], gradient)
+            streams["gradient", index], gradient = earlier, gradient.float()
+            self.costs.layers[number] += self._cost((gradient * (after.float() - before)).sum(-1))
+            for (dim, site), slope in zip(sites.items(), inner, strict=True):
+                units = structure.size(dim), -1
+                varying = (seen[site] - seen[site][batch.real].mean(0)) * batch.real[
+                    ..., None
+                ]  # repair restores a mean
+                getattr(self.costs, dim)[number] += self._cost((slope.float() * varying).unflatten(-1, units).sum(-1))
+                if self.method == "activation":
+                    sizes = seen[site][batch.real].float().unflatten(-1, units).norm(dim=-1)
+                    getattr(self.scores, dim)[number] += sizes.sum(0).cpu()
+            relative = self._relative(gradient, after, index)
+            sensitivity = sensitivity + product(relative, relative, after.dtype)
+            if self.widths:
+                self._read(before, earlier.float() - gradient, index)
+            if self.method == "activation":
+                self.scores.layers[number] += (
+                    (1 - cosine_similarity(before.float(), after.float(), -1))[batch.real].sum().cpu()
+                )
+                self.scores.hidden.add_((after * token_weights(after, batch.real)).abs().sum((0, 1)).cpu())
+        streams["sensitivity", number] = sensitivity * self.scale
+        if self.method == "magnitude":
+            self._weigh(block, number)
+
+    def _read(self, stream: Tensor, gradient: Tensor, index: int) -> None:
+        """Count one place at which the stream is read. `gradient` is the part that comes through that reading."""
+        real, relative = self.calibration.batches[index].real, self._relative(gradient, stream, index)
+        information = product(relative, relative, stream.dtype).cpu() * self.scale
+        plain = stream.float() - stream.float().mean(-1, keepdim=True) * self.centred
+        unit = (plain * token_weights(stream, real))[real].to(stream.dtype)
+        self.reading += information
+        self.spread += product(unit, unit, stream.dtype).cpu() * information.trace() / len(unit)
+        self.costs.hidden.add_(self._cost(gradient * stream))
+
+    def _relative(self, gradient: Tensor, stream: Tensor, index: int) -> Tensor:
+        real = self.calibration.batches[index].real
+        # In a language model, the first token's stream is of another kind.
+        usual = real & (real.cumsum(1) > self.calibration.task.generates)
+        return (gradient[usual] / token_weights(stream, real)[usual]).nan_to_num(0, 0, 0).to(stream.dtype)
+
+    def _cost(self, effects: Tensor) -> Tensor:
+        return effects.square().sum((0, 1)).cpu() * self.scale
+
+    def _weigh(self, block: nn.Module, number: int) -> None:
+        """The sum of squares of the weights that go with each unit."""
+        structure = self.structure
+        for local, tensor in block.named_parameters():
+            axes, squares = (
+                structure.weights[structure.tower.prefix(number) + local].axes,
+                tensor.float().square().cpu(),
+            )
+            self.scores.layers[number] += squares.sum()
+            for position, axis in enumerate(axes if tensor.ndim == 2 else ()):
+                lengths = [torch.Size(map(structure.size, segment)).numel() for segment in axis]
+                for (dim, *_), part in zip(axis, squares.sum(1 - position).split(lengths), strict=True):
+                    if dim in ("mlp", "heads", "hidden"):
+                        total = self.scores.hidden if dim == "hidden" else getattr(self.scores, dim)[number]
+                        total += part.view(len(total), -1).sum(1)
 
 
-def survey(
-    model: Any,
-    structure: Structure,
-    tower: Tower,
-    task: Task,
-    batches: Sequence[Batch],
-    seed: int,
-    advance: Advance = unwatched,
-) -> Survey:
-    branch, depth, hidden = tower.branch("mlp"), structure.depth(tower), structure.size("hidden")
-    entry = Site(f"{tower.blocks}.0", "input")
-    outputs = [Site(f"{tower.blocks}.{block}", "output") for block in range(depth)]
-    actives = [Site(tower.prefix(block) + branch.output, "input") for block in range(depth)]
-    layers, neurons = torch.zeros(depth), torch.zeros(depth, structure.size(branch.dim))
-    sensitivity = torch.zeros(depth, hidden, hidden)
-    generator = torch.Generator().manual_seed(seed)
+def _fisher_loss(generator: torch.Generator) -> Callable[[slice], RowLoss]:
+    """Sum of sqrt(p) log p with random signs. It varies far less than the loss of labels drawn from p."""
+    signs = torch.empty(0)
 
-    def sampled_loss(logits: Tensor, _: slice) -> Tensor:
-        logits = logits.float()
-        return cross_entropy(logits, draw(logits.detach().softmax(-1), generator), reduction="none")
+    def loss(logits: Tensor, _: slice) -> Tensor:
+        nonlocal signs
+        rows, classes = logits.shape
+        if not len(signs):  # each row reads its own window of one long sequence
+            signs = (torch.randint(2, (classes + 65_536,), generator=generator) * 2.0 - 1).to(logits.device)
+        windows = signs.unfold(0, classes, 1)[torch.randint(65_536, (rows,), generator=generator)]
+        predicted = log_probabilities(logits)
+        return (predicted * (predicted.detach() / 2).exp_().mul_(windows)).sum(-1)
 
-    for batch in batches:
-        start = {entry: lambda stream: stream.detach().requires_grad_()}  # the weights need no gradient
-        with torch.enable_grad(), tap(model, start), record(model, entry, *outputs, *actives) as seen:
-            loss = output_loss(task.features(model, batch), task.head(model), lambda _: sampled_loss)
-            found = torch.autograd.grad(loss, [seen[site] for site in outputs + actives])
-        gradients = dict(zip(outputs + actives, found, strict=True))
-        for block, (before, after, active) in enumerate(zip([entry, *outputs], outputs, actives, strict=False)):
-            stream, gradient = seen[after].detach().float(), gradients[after].float()
-            layers[block] += (gradient * (stream - seen[before].detach())).sum(-1).square().sum().cpu()
-            neurons[block] += (gradients[active].float() * seen[active].detach()).square().sum((0, 1)).cpu()
-            weights = token_weights(stream, batch.real)
-            usual = batch.real & (batch.real.cumsum(1) > 1)  # the first token's stream is of another kind
-            relative = (gradient[usual] / weights[usual]).nan_to_num(0, 0, 0).to(model.dtype)
-            sensitivity[block] += product(relative, relative, model.dtype).cpu()
-        advance(batch.tokens)
-    if not layers.isfinite().all():
-        raise ParedownError("The model's activations are not finite. Its weights may be damaged.")
-    scale = 0.5 / sum(len(batch.labels) for batch in batches)
-    return Survey(layers * scale, neurons * scale, sensitivity * scale)
+    return lambda _: loss
+
+
+def _own_loss(labels: Tensor) -> Callable[[slice], RowLoss]:
+    """The task's loss, which gives the classic Taylor score. A row with no label takes the model's own answer."""
+
+    def loss(logits: Tensor, known: Tensor) -> Tensor:
+        return -log_probabilities(logits).gather(1, torch.where(known < 0, logits.argmax(-1), known)[:, None])
+
+    return lambda rows: lambda logits, at: loss(logits, labels[rows][at])

@@ -11,14 +11,24 @@ from rich.tree import Tree
 from paredown.report.summary import remarks, summary
 from paredown.sizes import format_bytes, format_count
 
+_MOST_SHAPES = 20
+_FIELDS = {
+    "num_hidden_layers": "layers",
+    "hidden_size": "hidden",
+    "intermediate_size": "MLP",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "KV",
+    "vocab_size": "vocab",
+}
+
 
 def printable(text: str) -> str:
     """Without the control characters by which a file's name or a model's output could drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
 
 
-def show_results(record: dict[str, Any]) -> None:
-    console = _console()
+def show_results(record: dict[str, Any], stderr: bool = False) -> None:
+    console = _console(stderr)
     console.print(_table(summary(record)))
     for remark in remarks(record):
         console.print(printable(f"Note: {remark}"), soft_wrap=True)
@@ -36,17 +46,29 @@ def show_inspection(found: dict[str, Any]) -> None:
     shape = [[field, str(value), found["meanings"][field]] for field, value in found["shape"].items()]
     console.print(_table([["Field", "Value", "Meaning"], *shape], last="left"))
     if shapes := found["candidates"]:
-        rows = [[*map(str, shape.values()), f"{shape['parameters'] / total:.1%}"] for shape in shapes]
-        console.print("These shapes meet the size. Pruning measures which of them loses least.")
-        console.print(_table([[*shapes[0], "share"], *rows]))
+        _show_candidates(console, found, shapes)
 
 
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)
+def _show_candidates(console: Console, found: dict[str, Any], shapes: list[dict[str, Any]]) -> None:
+    shown = shapes[:: -(-len(shapes) // _MOST_SHAPES)]
+    fields = [field for field in _FIELDS if any(shape.get(field) != found["shape"].get(field) for shape in shown)]
+    rows = [[*(_FIELDS[field] for field in fields), "parameters", "share", "FLOPs", "weights", "KV cache"]]
+    for shape in (found | found["shape"], *shown):
+        counts = [f"{shape['parameters']:,}", f"{shape['parameters'] / found['parameters']:.1%}"]
+        costs = format_count(shape["flops"]), format_bytes(shape["bytes"]), format_bytes(shape["kv_cache_bytes"])
+        rows.append([*(str(shape[field]) for field in fields), *counts, *costs])
+    some = f"{len(shown)} of the {len(shapes)} shapes" if len(shown) < len(shapes) else "the shapes"
+    console.print(f"The original, and {some} that meet the size. Pruning measures which loses least.")
+    console.print(f"FLOPs are for one token, and the cache for one sequence, at a context of {found['context']:,}.")
+    console.print(_table(rows, padding=0))
 
 
-def _table(rows: list[list[str]], last: Any = "right") -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def _table(rows: list[list[str]], last: Any = "right", padding: int = 1) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, padding))
     for number, title in enumerate(rows[0], 1):
         justify: Any = "left" if number == 1 else last if number == len(rows[0]) else "right"
         table.add_column(printable(title), justify=justify, overflow="fold")

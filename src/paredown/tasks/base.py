@@ -1,6 +1,6 @@
 """What calibration, training and evaluation need to know of a kind of model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from paredown.data.samples import Encoder
 from paredown.hardware import Hardware
 from paredown.losses import Head
 
@@ -17,7 +18,7 @@ class Batch:
     inputs: dict[str, Tensor]  # the model's keyword arguments
     real: Tensor  # (rows, positions): not padding
     scored: Tensor  # (rows, positions): the prediction made here counts
-    labels: Tensor  # the right class of each prediction that counts
+    labels: Tensor  # the right class of each prediction that counts; negative where it is not known
     samples: Sequence[Any] = ()  # what its rows were made from
 
     @cached_property  # reading it waits for the device
@@ -27,6 +28,10 @@ class Batch:
 
 class Task(Protocol):
     loader: Any  # transformers' Auto class
+    classes: Any  # its model classes, by config class
+    generates: bool  # it predicts the next token, and so can write its own data
+
+    def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder: ...
 
     def batches(self, samples: Sequence[Any], hardware: Hardware) -> list[Batch]:
         """All samples, in batches that each suit one forward pass."""

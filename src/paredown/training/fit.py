@@ -114,7 +114,7 @@ class _Optimised:
         if not torch.nn.utils.clip_grad_norm_(self.masters, 1.0).isfinite():
             return dict.fromkeys(means, math.nan)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.peak * share
+            group["lr"] = self.peak * share * group.get("scale", 1)
         self.optimizer.step()
         torch._foreach_copy_([parameter.data for parameter in self.parameters], self.masters)
         return dict(means)

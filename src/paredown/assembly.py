@@ -1,0 +1,70 @@
+"""Builds a model from a config and named tensors, without allocating or initialising any weight."""
+
+import copy
+from collections.abc import Mapping
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paredown.errors import ParedownError
+from paredown.families import family_of
+from paredown.family import Shape
+from paredown.hardware import Hardware
+from paredown.structure import Structure, block_shapes, sized_config
+
+
+def skeleton(kind: Any, config: Any) -> Any:
+    """A model of the class `kind` in eval mode. Its parameters are on the meta device, and its buffers are real."""
+    with torch.device("meta"):
+        model = kind(copy.deepcopy(config))
+        if shapes := block_shapes(config):
+            family = family_of(config.model_type, kind.__name__)
+            (tower,) = family.towers
+            blocks = model.get_submodule(tower.blocks)
+            for number, shape in zip(range(len(blocks)), shapes, strict=True):
+                own = sized_config(family, model.config, shape)
+                numbered = "layer_idx" in signature(type(blocks[number])).parameters
+                blocks[number] = type(blocks[number])(own, *[number] * numbered)
+    for module in model.modules():
+        if buffers := dict(module.named_buffers(recurse=False)):
+            for name, buffer in buffers.items():
+                setattr(module, name, torch.empty_like(buffer, device="cpu"))
+            with torch.no_grad():
+                model._init_weights(module)  # how transformers itself recomputes rotary frequencies and positions
+    return model.eval()
+
+
+def assemble(kind: Any, config: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """A model that holds these very tensors."""
+    model = skeleton(kind, config)
+    if strays := sorted(tensors.keys() ^ dict(model.named_parameters()).keys()):
+        raise ParedownError(f"The model's config and its tensors disagree about {strays[0]}. Make them agree first.")
+    fill(model, tensors)
+    model.config.dtype = model.dtype
+    return model
+
+
+def fill(module: nn.Module, tensors: Mapping[str, Tensor], trained: bool = True) -> None:
+    """Make these tensors the module's parameters. Those that were tied stay tied."""
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for name, old in list(module.named_parameters(remove_duplicate=False)):
+        if old not in made:
+            assert tensors[name].shape == old.shape, f"{name} is {tensors[name].shape}, not {old.shape}"
+            made[old] = nn.Parameter(tensors[name], requires_grad=trained)
+        parent, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(parent), leaf, made[old])
+
+
+def stand_in(structure: Structure, shape: Shape, hardware: Hardware) -> Any:
+    """A model of some shape to time. Tensors of one size share their memory, so it needs room for only one block."""
+    tower = structure.tower
+    config = structure.resized(shape, {tower.name: range(shape[tower.depth])})
+    shared: dict[torch.Size, Tensor] = {}
+    tensors = {}
+    for name, parameter in skeleton(structure.kind, config).named_parameters():
+        if parameter.shape not in shared:
+            shared[parameter.shape] = torch.full(parameter.shape, 1e-3, dtype=hardware.dtype, device=hardware.device)
+        tensors[name] = shared[parameter.shape]
+    return assemble(structure.kind, config, tensors).to(hardware.device)

@@ -1,0 +1,40 @@
+"""`--vocab-size`: chooses tokens before the work, and removes the others after it."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable
+
+from paredown.checkpoint.saving import Saved, Writer
+from paredown.checkpoint.source import Source
+from paredown.data.samples import Sample
+from paredown.data.vocabulary import choose_tokens, renumber, token_ids, trim_tokenizer
+from paredown.errors import ParedownError
+from paredown.options import ShapeOptions
+from paredown.plan import Plan
+from paredown.surgery import cut
+
+
+def kept_tokens(source: Source, options: ShapeOptions, samples: Iterable[Sample]) -> list[int] | None:
+    """None if the vocabulary stays whole."""
+    rows = source.structure.size("vocab")
+    if options.vocab_size in (None, rows):
+        return None
+    counts = Counter(token for sample in samples for token in sample.ids)
+    if options.vocab_size == "auto" and not counts:
+        raise ParedownError("--vocab-size auto keeps the tokens that --data needs, and there is none. Give a number.")
+    size = None if options.vocab_size == "auto" else int(options.vocab_size or 0)
+    configs = filter(None, (source.structure.config, source.generation_config))
+    required = {token for config in configs for token in token_ids(config) if token < len(source.tokenizer)}
+    rowless = max(0, len(source.tokenizer) - rows)  # added tokens that the model cannot read; they come last
+    kept = choose_tokens(source.tokenizer, counts, size and size + rowless, required)
+    return [token for token in kept if token < rows]
+
+
+def trim(source: Source, tokens: list[int], writer: Writer) -> Saved:
+    structure, plan = source.structure, Plan(indices={"vocab": tokens})
+    for group in structure.groups():
+        writer.add(cut(structure, plan, source.read(group)))
+    config, generation = structure.resized({"vocab_size": len(tokens)}, {}), copy.deepcopy(source.generation_config)
+    for each in filter(None, (config, generation)):
+        renumber(each, tokens)
+    return writer.finish(config, source, trim_tokenizer(source.tokenizer, tokens), generation)

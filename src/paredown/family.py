@@ -1,0 +1,96 @@
+"""How a model family is described.
+
+A weight's shape is written in named dimensions: axes are separated by commas, `*` nests dimensions (outermost first)
+and `+` concatenates them. A query weight is "heads*head_dim, hidden"; a fused gate and up is "mlp+mlp, hidden".
+An axis that is never cut may be given as a number.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Shape = Mapping[str, int]  # config field -> value
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A named dimension. Dimensions with the same config field share a size, but not their kept indices."""
+
+    field: str  # transformers' usual name for it; dotted where the config is nested: "text_config.hidden_size"
+    meaning: str
+    per_block: bool = False  # each block keeps its own indices
+    key: str | None = ""  # the config's own name for the field, if it has another. None: it is not written
+    default: Callable[[Any], int] | None = None  # the size where the config does not give it
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A sublayer that adds to the residual stream. Module names are relative to the block.
+
+    It computes `sum_norm(stream + output_norm(modules(norm(stream))))`, with whichever norms it has.
+    """
+
+    name: str
+    dim: str  # the dimension along the input of `output`
+    modules: tuple[str, ...]  # each feeds the next
+    readers: tuple[str, ...]  # the linear layers that read the stream
+    output: str  # the linear layer that writes to the stream
+    norm: str | None = None
+    output_norm: str | None = None
+    sum_norm: str | None = None
+
+    @property
+    def entry(self) -> str:
+        """The module whose input is the stream."""
+        return self.norm or self.modules[0]
+
+    @property
+    def closing_norm(self) -> str | None:
+        return self.output_norm or self.sum_norm
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A stack of equal blocks."""
+
+    name: str
+    blocks: str  # path of the ModuleList
+    depth: str  # config field with the number of blocks
+    weights: Mapping[str, str]  # name inside a block -> shape
+    branches: tuple[Branch, ...] = ()
+    per_layer: tuple[str, ...] = ()  # config lists with one entry for each block, where the config has them
+    norm: str | None = None  # after the last block
+    readers: tuple[str, ...] = ()  # the linear layers from there to the logits, each feeding the next
+
+    def prefix(self, block: int) -> str:
+        return f"{self.blocks}.{block}."
+
+    def branch(self, name: str) -> Branch:
+        return next(branch for branch in self.branches if branch.name == name)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a shape must satisfy. A runtime's rule binds only where the original satisfies it too."""
+
+    holds: Callable[[Shape, Any], bool]  # of the shape and the original's config
+    reason: str
+    runtime: str | None = None  # None: the family's own config or code
+
+
+@dataclass(frozen=True)
+class Family:
+    """Everything that paredown knows about an architecture. Weights that a config leaves out may be listed."""
+
+    task: str
+    dims: Mapping[str, Dim]
+    towers: tuple[Tower, ...]
+    weights: Mapping[str, str]  # outside the towers
+    rules: tuple[Rule, ...] = ()
+    norm_offset: float = 0  # a norm's gain is its weight plus this
+    fixed_pattern: bool = False  # llama.cpp infers each layer's kind of attention from its number
+
+    @property
+    def rotates(self) -> bool:
+        """The stream may change its basis if all gains are on the way out of it, where they fold into a matrix."""
+        return not any(branch.closing_norm for tower in self.towers for branch in tower.branches)
