@@ -3,6 +3,7 @@ import gzip
 import itertools
 import json
 import random
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -14,7 +15,7 @@ from toys import CPU
 from paredown import ParedownError
 from paredown.data.corpus import divide
 from paredown.data.decoding import complete, decode
-from paredown.data.prompts import OPENINGS, QUESTIONS, seeds
+from paredown.data.prompts import OPENINGS, QUESTIONS, languages, seeds
 from paredown.data.reading import Reading, read
 from paredown.data.samples import Encoder, count_tokens, take
 from paredown.data.writing import write
@@ -231,3 +232,16 @@ def test_the_prompts_of_the_report_are_never_trained_on():
     }
     assert len(prompts) > 5000
     assert not prompts & {*QUESTIONS, *OPENINGS}
+
+
+def test_prompts_cover_code_and_the_languages_that_a_vocabulary_shows():
+    def shares(pieces):
+        prompts = itertools.islice(seeds(random.Random(0), [], [], True, languages(pieces)), 2000)
+        texts = [prompt if isinstance(prompt, str) else prompt[0][1] for prompt in prompts]
+        patterns = "[\u4e00-\u9fff]", "[\uac00-\ud7af]", r"\bdef\b|\bclass\b"
+        return [sum(bool(re.search(pattern, text)) for text in texts) / len(texts) for pattern in patterns]
+
+    english, bilingual = shares(["the"] * 100), shares(["the"] * 80 + ["你好"] * 20)
+    assert english[0] == english[1] == bilingual[1] == 0
+    assert 0.2 < bilingual[0] < 0.45
+    assert min(english[2], bilingual[2]) > 0.04

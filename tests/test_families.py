@@ -1,6 +1,7 @@
 """One battery of whole commands over every family."""
 
 import json
+from dataclasses import replace
 
 import families
 import pytest
@@ -63,6 +64,7 @@ def test_a_trial_measures_what_the_saved_model_does(model, prune, monkeypatch):
 
     def watched(self, *arguments):
         choice = choose(self, *arguments)
+        self.effort = replace(self.effort, finalists=2)  # so that the whole design is tried
         seen.update(kl=self._try(*choice, []), batches=self.task.batches(self.held_out, self.hardware))
         return choice
 
@@ -215,3 +217,31 @@ def test_a_classifier_reads_labels_and_pairs_and_reports_accuracy(tmp_path):
     few.write_text('{"text": "The cat", "label": "horse"}')
     with pytest.raises(ParedownError, match="'horse'"):
         paredown.evaluate(taught, data=few)
+
+
+def test_gemma_3_keeps_its_two_rotary_settings_and_its_token_without_a_row(data, tmp_path):
+    rope = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e6},
+    }
+    model, tokenizer = families.make("gemma3_text", rope_parameters=rope), toys.make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    result = paredown.prune(model, tokenizer=tokenizer, vocab_size=288, data=data, output=tmp_path, **QUICK)
+    assert result.model.config.rope_parameters == rope
+    assert (result.model.config.vocab_size, result.tokenizer("<image>")["input_ids"]) == (288, [288])
+
+
+def test_phi_3_keeps_its_long_rotary_factors_through_a_narrower_stream(data, tokenizer):
+    rope = {"rope_type": "longrope", "short_factor": [1, 2, 3, 4], "long_factor": [2, 4, 6, 8], "rope_theta": 1e4}
+    model = families.make("phi3", rope_parameters=rope, original_max_position_embeddings=100, num_key_value_heads=8)
+    smaller = paredown.prune(model, tokenizer=tokenizer, hidden_size=32, data=data, **QUICK).model
+    assert smaller.config.num_attention_heads == 4
+    assert torch.equal(smaller.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
+
+
+def test_a_model_too_large_to_write_asks_for_data_and_is_pruned_with_it(source, data, monkeypatch):
+    monkeypatch.setattr("paredown.commands.resources._SMALL", 0)
+    options = QUICK | {"own_tokens": None, "keep": "75%", "max_memory": "2650kB"}
+    with pytest.raises(ParedownError, match=r"too large to write its own data.*--data"):
+        paredown.prune(source, **options)
+    assert paredown.prune(source, data=data, **options).record["data"]["own"]["tokens"] == 0

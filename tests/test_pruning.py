@@ -11,7 +11,7 @@ import paredown
 import paredown.pruning.speed
 from paredown.calibration import Calibration, Gram
 from paredown.checkpoint.source import Source
-from paredown.pruning.repair import Patient, Repair
+from paredown.pruning.repair import Care, Patient, Repair
 from paredown.pruning.survey import Survey
 from paredown.shelf import Shelf
 from paredown.solvers import Surgeon
@@ -30,13 +30,13 @@ def run_method(model, batches, surveyed=None, room=10**9):
         streams = Calibration(TASK, structure.tower, batches, shelf)
         for stream in ("original", "pruned"):
             streams.enter(working, stream)
-        repair = Repair(patient, streams, None, refit=True, polishes=False)
+        repair = Repair(patient, streams, None, Care.MLP)
         tensors = list(repair.blocks(dict.fromkeys([0, 1, 3], shape)))
     return vars(survey.costs), repair.indices, tensors
 
 
 def remove_columns(weight, gram, keep, ridge, width=1):
-    surgeon = Surgeon(weight, gram, ridge)
+    surgeon = Surgeon(weight, gram.clone(), ridge)
     return surgeon.thin(torch.arange(len(gram)).view(1, -1, width), keep)[0].tolist(), surgeon.weight
 
 

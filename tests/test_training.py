@@ -148,7 +148,9 @@ def test_a_time_becomes_a_step_count_that_repeats_the_run(monkeypatch):
 
 @pytest.fixture(scope="module")
 def pruned(source, data, tmp_path_factory):
-    return paredown.prune(source, keep="40%", data=data, output=tmp_path_factory.mktemp("pruned"), **QUICK)
+    return paredown.prune(
+        source, keep="40%", data=data, effort="fast", output=tmp_path_factory.mktemp("pruned"), **QUICK
+    )
 
 
 @pytest.mark.parametrize("loss", ["forward_kl", "reverse_kl", "jsd"])

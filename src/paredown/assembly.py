@@ -61,6 +61,7 @@ def stand_in(structure: Structure, shape: Shape, hardware: Hardware) -> Any:
     """A model of some shape to time. Tensors of one size share their memory, so it needs room for only one block."""
     tower = structure.tower
     config = structure.resized(shape, {tower.name: range(shape[tower.depth])})
+    config.pad_token_id = None  # it may lie beyond a trimmed vocabulary
     shared: dict[torch.Size, Tensor] = {}
     tensors = {}
     for name, parameter in skeleton(structure.kind, config).named_parameters():

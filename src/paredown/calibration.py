@@ -32,6 +32,9 @@ class Calibration:
     def __setitem__(self, key: tuple[Hashable, int], stream: Tensor) -> None:
         self.shelf[id(self), *key] = stream
 
+    def copy(self, *key: Hashable) -> Tensor:
+        return self.shelf.copy((id(self), *key))
+
     def discard(self, *streams: Hashable) -> None:
         for stream in streams:
             for index in self.all:

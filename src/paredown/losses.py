@@ -57,7 +57,7 @@ def chunks(rows: Tensor, size: int | None = None) -> Iterator[slice]:
 
 def cached_rows(logits: Tensor) -> int:
     """How many rows to put through a softmax at once. On a CPU, staying in the cache is several times faster."""
-    return max(2, 400_000 // logits.shape[1]) if logits.is_cpu else len(logits)
+    return max(2, (400_000 if logits.is_cpu else 2**25) // logits.shape[1])
 
 
 def output_loss(features: Tensor, head: Head, loss_for: Callable[[slice], RowLoss]) -> Tensor:

@@ -12,6 +12,7 @@ from paredown.assembly import fill, skeleton
 from paredown.hardware import Hardware
 from paredown.structure import Structure
 from paredown.taps import Site, tap
+from paredown.tuning import release_memory
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def placed(
             for parameter in map(parameters.__getitem__, present):
                 parameter.data = absent.expand(parameter.shape)
             present[:] = names
+            release_memory(max((parameters[name].nbytes for name in names), default=0) // 4)
             load(names)
 
     for group in structure.groups():
@@ -52,3 +54,4 @@ def placed(
             load(group)
     with tap(model, {Site(module, "input"): partial(swap, names) for module, names in parts.items()}):
         yield model
+    swap([], absent)  # hooks leave cycles behind, which would keep the last part alive

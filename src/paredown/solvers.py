@@ -1,4 +1,7 @@
-"""Least squares on the inputs of one linear layer. Knows nothing of models: it sees only sums of products."""
+"""Least squares on the inputs of one linear layer. Knows nothing of models: it sees only sums of products.
+
+For a wide layer, H is a large part of all memory. So whatever is given it works in its place, and destroys it.
+"""
 
 import torch
 from torch import Tensor
@@ -9,8 +12,11 @@ _ROUNDS = 10  # more rounds measure no better
 def ridge_regression(gram: Tensor, cross: Tensor, ridge: float) -> Tensor:
     """The (outputs, inputs) weight that predicts Y from X, given H = X'X and X'Y, shrunk towards zero."""
     scale, factor = _damped_factor(gram, ridge)
-    half = torch.linalg.solve_triangular(factor, cross / scale[:, None], upper=False)
-    return torch.linalg.solve_triangular(factor.T, half, upper=True).T / scale
+    weight = cross.T / scale
+    for rows in weight.split(512):
+        half = torch.linalg.solve_triangular(factor.T, rows, upper=True, left=False)
+        rows.copy_(torch.linalg.solve_triangular(factor, half, upper=False, left=False))
+    return weight.div_(scale)
 
 
 class Surgeon:
@@ -33,7 +39,7 @@ class Surgeon:
         return self.both[: self.outputs] * self.alive
 
     def remove(self, columns: Tensor) -> None:
-        for part in columns.to(self.alive.device).split(1024):
+        for part in columns.to(self.alive.device).split(512):
             rows = self.inverse[part]
             spread = torch.cholesky_solve(rows, torch.linalg.cholesky(rows[:, part]))
             self.both.addmm_(self.both[:, part], spread, alpha=-1)
@@ -71,6 +77,6 @@ def _damped_factor(gram: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     """The Cholesky factor of H + ridge diag(H), taken on the correlations so that fp32 suffices for any scale."""
     energy = gram.diagonal()
     scale = (energy + 1e-6 * energy.median() + 1e-20).sqrt()  # an input may never be active
-    correlation = (gram / scale).div_(scale[:, None]).T  # in LAPACK's order, which lets it work in place
+    correlation = gram.div_(scale).div_(scale[:, None]).T  # in LAPACK's order, which lets it work in place
     correlation.diagonal().fill_(1 + ridge)
     return scale, torch.linalg.cholesky(correlation, out=correlation)

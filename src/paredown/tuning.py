@@ -42,6 +42,12 @@ def _reusing_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_memory(needed: int) -> None:
+    """Hand freed memory back before a large allocation, which cannot reuse it. For a small one it does not pay."""
+    if needed > 16 << 20 and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def strip_attention(model: Any) -> Iterator[None]:
     """Compute causal attention as plain matrix products, in a third of the time of torch's fused bf16 CPU kernel.

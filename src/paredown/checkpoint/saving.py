@@ -115,11 +115,13 @@ def _complete_config(file: Path) -> None:
     config = json.loads(file.read_bytes())
     config.pop("auto_map", None)  # the weights are in the native class, and no bundled code is copied
     # transformers 4 and llama.cpp's converter ignore rope_parameters, and would silently use the default rope.
-    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    rope = config.get("rope_parameters") or {}
+    if "sliding_attention" in rope:  # Gemma 3
+        config["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope.get("full_attention", {})
+    if "rope_theta" in rope:
         config["rope_theta"] = rope["rope_theta"]
         if rope.get("rope_type", "default") != "default":
-            config["rope_scaling"] = scaling
+            config["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
     _write_json(file, config)
 
 

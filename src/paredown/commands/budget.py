@@ -15,7 +15,7 @@ _WRITE, _CALIBRATE, _TRAIN, _SCORE = 2.0, 3.2, 3.4, 1.5
 _SOLVING = 3  # the solver takes as long as this many calibration tokens for each neuron
 _OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
 _MOST_PASSES = 4
-_TOKENS_EACH = {"fast": 2.5, "normal": 72}  # of calibration, for each neuron of one MLP
+_TOKENS_EACH = {"fast": 2, "normal": 72}  # of calibration, for each neuron of one MLP
 _CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
 _MOST_OWN = 20_000_000
 

@@ -1,13 +1,14 @@
 """`eval`: any models side by side."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Source, check_comparable
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
-from paredown.commands.resources import no_data, writing_rows
+from paredown.commands.resources import fit_memory, no_data, writing_rows
 from paredown.data.corpus import OWN_TEXT, skipped, spread, unique_name
 from paredown.data.reading import read
 from paredown.data.samples import Sample
@@ -27,8 +28,6 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     delivery = Delivery(options.output, options.overwrite, [*(source.location for source in sources), *options.data])
     hardware, progress = choose_hardware(options.device, options.dtype), Progress(options.quiet)
     check_comparable(sources)
-    if not first.task.generates and not options.data:
-        raise no_data(first)
     encoder = first.encoder(min(source.sample_length(options.seq_len) for source in sources))
     hardware = replace(hardware, context=min(source.context for source in sources))
     tokens, record = int(options.eval_tokens or 8192), new_record("eval", options, hardware)
@@ -39,11 +38,14 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     alike = all(source.tokenizer.get_vocab() == first.tokenizer.get_vocab() for source in sources[1:])
     if not alike and first.task.generates:
         record["notes"].append(OTHER_TOKENIZER)
-    with delivery:
-        reference = hardware.place(first.model)
+    others = max((source.structure.count() for source in sources[1:]), default=0)
+    room = fit_memory(first, others, False, bool(options.data), hardware)
+    if not held_out and not room.writes:
+        raise no_data(first)
+    with delivery, first.placed(hardware, room.whole) as reference:
         if not held_out:
             with progress.stage("Writing data", tokens) as advance:
-                rows = writing_rows(first, hardware, whole=True)
+                rows = writing_rows(first, hardware, room.whole)
                 held_out[OWN_TEXT] = write(reference, encoder, tokens, rows, f"eval {options.seed}", advance)
         exam = Exam(held_out, first.task, first.tokenizer, hardware)
         record["protocol"] |= {"seq_len": encoder.length, "held_out": exam.describe()}
@@ -53,12 +55,12 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
                 if not alike:
                     texts = retokenized(held_out, first.tokenizer, source.encoder(source.context))
                     exam = Exam(texts, source.task, source.tokenizer, hardware)
-                model = reference if source is first else hardware.place(source.model)
                 name = unique_name(source.name, (entry["name"] for entry in record["models"]))
-                record["models"].append(describe_model(name, source) | exam.score(model, advance))
-                if options.output and source.task.generates:
-                    record["models"][-1]["answers"] = sample_answers(model, own_encoder, min(96, encoder.length))
-                del model, source.model
+                with nullcontext(reference) if source is first else source.placed(hardware, room.whole) as model:
+                    record["models"].append(describe_model(name, source) | exam.score(model, advance))
+                    if options.output and room.writes:
+                        record["models"][-1]["answers"] = sample_answers(model, own_encoder, min(96, encoder.length))
+                del model
         record["notes"] += skipped(encoder)
         settled = replace(options, dtype=record["protocol"]["dtype"])
         record["repeat"] = repeat_command("eval", [source.name for source in sources], settled, {})

@@ -70,7 +70,8 @@ class Job:
             self.parameters = max(candidate.parameters for candidate in self.candidates)
             if options.max_memory:
                 self.hardware = replace(self.hardware, most_memory=parse_bytes(options.max_memory, "--max-memory"))
-        self.room = fit_memory(source, self.parameters, isinstance(options, TrainOptions), self.hardware)
+        trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.own_tokens)
+        self.room = fit_memory(source, self.parameters, trains, has_data, self.hardware)
         self.hardware = self.room.hardware
         if not self.room.writes and (options.own_tokens or not options.data):
             raise no_data(source)
@@ -148,9 +149,9 @@ class Job:
             budget.calibration
         )
         streams = hidden * (4 * budget.calibration * size + structure.depth(structure.tower) * survey)
-        memory = self.room.memory + min(streams, self.room.shelf)
+        memory = self.room.memory + min(streams, self.room.shelf if self.hardware.is_cpu else self.room.device_shelf)
         disk = stages * (self.parameters + whole_vocabulary) * self.base.dtype.itemsize + max(
-            0, streams - self.room.shelf
+            0, streams - self.room.shelf - self.room.device_shelf
         )
         self.delivery.check_room(disk)
         say(f"{self.command} {self.base.name} on {self.hardware}")
@@ -175,9 +176,12 @@ class Job:
             self.corpus.add_own(own, budget.own_held_out, budget.own_validation, learn=budget.own > 0)
 
     def _prune(self, options: PruneOptions) -> None:
-        samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed))
+        # With no text of the model's own, random tokens keep alive the neurons that the data never excites.
+        noisy = self.source.task.generates and options.own_tokens is None and not self.budget.own
+        vocabulary = min(len(self.source.tokenizer), self.source.structure.size("vocab")) if noisy else 0
+        samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed), vocabulary)
         writer = self._writer("pruned", last=self.command == "prune" and not self.tokens)
-        with closing(Shelf(self.room.shelf, self.delivery.work)) as shelf:
+        with closing(Shelf(self.room.shelf, self.delivery.work, self.room.device_shelf)) as shelf:
             pruning = Pruning(self.source, self.teacher, options, self.hardware, shelf, self.progress)
             plan = pruning.run(self.shapes, self.candidates, samples, writer.add)
         self._keep("pruned", writer.finish(plan.config(self.source.structure), self.source))
@@ -255,7 +259,9 @@ class Job:
         record["data"] |= {"user": describe(self.corpus.user), "own": describe(self.corpus.own)}
         record["notes"] += self.corpus.notes + skipped(self.encoder)
         record["seconds"] = self.progress.seconds | {"total": time.monotonic() - self.started}
-        settled = self.settled | {"own_tokens": budget.own, "dtype": record["protocol"]["dtype"]}
+        settled = (
+            self.settled | {"dtype": record["protocol"]["dtype"]} | ({"own_tokens": budget.own} if budget.own else {})
+        )
         models = [self.student.name, "--teacher", self.source.name] if self.student else [self.source.name]
         record["repeat"] = repeat_command(self.command, models, self.options, settled)
         if complete:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 
 from paredown.assembly import stand_in
@@ -17,6 +18,7 @@ from paredown.losses import chunks
 from paredown.sizes import format_bytes
 
 _SMALL = 1e9  # bytes. On a CPU, a larger model is read block by block: that costs little, since files are cached
+_LOGITS = 1_500_000_000  # bytes of one chunk of logits on a GPU, and of their softmax
 _PAGED_CACHE = 4e8  # bytes of keys and values while such a model writes
 
 
@@ -34,7 +36,8 @@ class Room:
 
     hardware: Hardware  # with passes that are small enough
     memory: int  # bytes that it is expected to need, besides the shelf
-    shelf: int  # bytes of activations that may wait on the device; more go to disk
+    shelf: int  # bytes of activations that may wait in RAM; more go to disk
+    device_shelf: int  # and before that, on a GPU
     whole: bool  # whole models are held, and not one block at a time
     writes: bool  # the model can write text, which reads all of its weights for every token
 
@@ -65,10 +68,11 @@ def measure_pace(model: Any, source: Source, room: Room) -> Pace:
     return Pace(large / tokens, least)
 
 
-def fit_memory(source: Source, student_parameters: int, trains: bool, hardware: Hardware) -> Room:
+def fit_memory(source: Source, student_parameters: int, trains: bool, has_data: bool, hardware: Hardware) -> Room:
+    """`has_data`: the model need not write, so it is not held whole for that alone."""
     structure, size, total = source.structure, hardware.dtype.itemsize, hardware.memory()
     mlp, hidden = structure.size("mlp"), structure.size("hidden")
-    weights = (structure.count() + student_parameters) * size
+    weights = both = (structure.count() + student_parameters) * size
     # Two matrices of neurons by neurons; and one block's weights with Adam's moments, or else the survey's matrices.
     solver = 4 * (2 * mlp**2 + 10 * mlp * hidden + 4 * hidden**2)
     whole = trains or ((source.size <= _SMALL if hardware.is_cpu else True) and weights + solver < 0.7 * total)
@@ -76,7 +80,11 @@ def fit_memory(source: Source, student_parameters: int, trains: bool, hardware: 
         largest = max(sum(math.prod(structure.tensor_shape(name)) for name in group) for group in structure.groups())
         weights = 2 * largest * max(size, source.dtype.itemsize)
     # fp32 weights, gradients and two moments; on a CPU the best step's weights too.
-    fixed = weights + max(solver, student_parameters * (20 if hardware.is_cpu else 16) * trains)
+    fixed = (
+        weights
+        + (0 if hardware.is_cpu else _LOGITS)
+        + max(solver, student_parameters * (20 if hardware.is_cpu else 16) * trains)
+    )
     activations = (structure.depth(structure.tower) if trains else 1) * (4 * mlp + 16 * hidden) * size  # for each token
     while hardware.pass_tokens > 512 and fixed + activations * hardware.pass_tokens > 0.7 * total:
         hardware = replace(hardware, pass_tokens=hardware.pass_tokens // 2)
@@ -86,9 +94,21 @@ def fit_memory(source: Source, student_parameters: int, trains: bool, hardware: 
             f"This needs about {format_bytes(needed)} of memory, and the device ({hardware}) has "
             f"{format_bytes(total)}. {fix}."
         )
-    shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.7 * (total - needed)
-    writes = source.task.generates and (whole or (hardware.is_cpu and source.size + needed < 0.8 * total))
-    return Room(hardware, needed, int(shelf), whole, writes)
+    ram = psutil.virtual_memory().available
+    shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.4 * ram
+    free = min(total, torch.cuda.mem_get_info(hardware.device)[0]) if hardware.device.type == "cuda" else 0
+    # Block by block, each written token maps every file. That is cheap if they are cached and need no conversion.
+    mapped = hardware.is_cpu and source.dtype == hardware.dtype and source.size + needed < 0.8 * total
+    if not (whole or mapped or has_data) and both + needed < total:
+        whole, needed = True, both + needed
+    return Room(
+        hardware,
+        needed,
+        int(shelf),
+        max(0, int(0.7 * (free - needed))),
+        whole,
+        source.task.generates and (whole or mapped),
+    )
 
 
 def writing_rows(source: Source, hardware: Hardware, whole: bool) -> int:

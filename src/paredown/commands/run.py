@@ -12,7 +12,7 @@ from paredown.commands.job import Job
 from paredown.data.reading import read
 from paredown.errors import ParedownError
 from paredown.hardware import choose_hardware
-from paredown.options import JobOptions, PruneOptions
+from paredown.options import JobOptions, PruneOptions, TrainOptions
 from paredown.progress import Progress
 from paredown.recipes import Recipe, Step
 from paredown.report.terminal import show_results
@@ -43,7 +43,13 @@ def run(recipe: Recipe, original: Source) -> Result:
                     show_results(records[-1], stderr=True)
                 continue
             options = final if number == last else replace(step.options, output=str(delivery.work / f"step-{number}"))
-            result = _job(replace(step, options=options), current, original).run(complete if number == last else None)
+            job = _job(replace(step, options=options), current, original)
+            try:
+                result = job.run(complete if number == last else None)
+            except BaseException:
+                if job.delivery.finished and number < last:
+                    delivery.finished.append(job.delivery.work.parent)
+                raise
             assert result.output
             if number < last:
                 records.append(result.record)
@@ -55,7 +61,7 @@ def run(recipe: Recipe, original: Source) -> Result:
 
 
 def _check(recipe: Recipe, original: Source) -> None:
-    """Make every job once, each on a model of the largest shape that the one before can leave."""
+    """Make every job once, each on a model with the largest sizes that the one before can leave."""
     current = original
     barred: dict[str, str] = {}  # commands that can no longer follow, and why
     for number, step in enumerate(recipe.steps, 1):
@@ -68,9 +74,12 @@ def _check(recipe: Recipe, original: Source) -> None:
                 continue
             if step.command in barred:
                 raise ParedownError(barred[step.command])
-            job = _job(step, current, original)
+            # Without its length, a job reads only the start of a large corpus.
+            options = replace(step.options, tokens=None) if isinstance(step.options, TrainOptions) else step.options
+            job = _job(replace(step, options=options), current, original)
         if isinstance(step.options, PruneOptions):
-            current = current.foreseen(max(job.candidates, key=lambda candidate: candidate.parameters).shape)
+            shapes = [candidate.shape for candidate in job.candidates]
+            current = current.foreseen({field: max(shape[field] for shape in shapes) for field in shapes[0]})
             if step.options.uneven:
                 barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
             if job.tokens:

@@ -24,7 +24,7 @@ def kept_tokens(source: Source, options: ShapeOptions, samples: Iterable[Sample]
         raise ParedownError("--vocab-size auto keeps the tokens that --data needs, and there is none. Give a number.")
     size = None if options.vocab_size == "auto" else int(options.vocab_size or 0)
     configs = filter(None, (source.structure.config, source.generation_config))
-    required = {token for config in configs for token in token_ids(config) if token < len(source.tokenizer)}
+    required = {token for config in configs for token in token_ids(config)}
     rowless = max(0, len(source.tokenizer) - rows)  # added tokens that the model cannot read; they come last
     kept = choose_tokens(source.tokenizer, counts, size and size + rowless, required)
     return [token for token in kept if token < rows]
@@ -37,4 +37,5 @@ def trim(source: Source, tokens: list[int], writer: Writer) -> Saved:
     config, generation = structure.resized({"vocab_size": len(tokens)}, {}), copy.deepcopy(source.generation_config)
     for each in filter(None, (config, generation)):
         renumber(each, tokens)
-    return writer.finish(config, source, trim_tokenizer(source.tokenizer, tokens), generation)
+    rowless = list(range(structure.size("vocab"), len(source.tokenizer)))
+    return writer.finish(config, source, trim_tokenizer(source.tokenizer, tokens + rowless), generation)

@@ -13,6 +13,7 @@ from paredown.errors import ParedownError
 
 OWN_TEXT = "the model's own text"
 OWN_SHARE = 1 / 6  # of a mix, at least: it keeps alive the abilities that the user's data does not exercise
+_NOISE_SHARE = 1 / 8
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
 _HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each
 
@@ -44,9 +45,16 @@ class Corpus:
         self.validation += validation
         self.own = samples[len(validation) :] if learn else []
 
-    def calibration(self, tokens: int, rng: random.Random) -> list[Sample]:
-        """About `tokens` tokens without repeats. The model's own make up for any that the user's lack."""
+    def calibration(self, tokens: int, rng: random.Random, vocabulary: int = 0) -> list[Sample]:
+        """About `tokens` tokens without repeats. The model's own make up for any that the user's lack.
+
+        With a `vocabulary`, random tokens below it stand in for the model's own. Low ids, the common ones, prevail.
+        """
         own = take(self.own, max(tokens * OWN_SHARE, tokens - self.load(tokens)))
+        if vocabulary:
+            size = min(64, max(map(len, self.user)))
+            rows = (tuple(int(vocabulary * rng.random() ** 2) for _ in range(size)) for _ in itertools.count())
+            own = take((Sample(ids, (True,) * size) for ids in rows), min(tokens, self.load(tokens)) * _NOISE_SHARE)
         samples = own + take(self.user, tokens - count_tokens(own))
         return rng.sample(samples, len(samples))
 

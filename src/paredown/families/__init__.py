@@ -23,6 +23,11 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(model_type: str | None, name: str) -> Family:
+    if model_type == "gemma3":
+        raise ParedownError(
+            f"{name} is a Gemma 3 with a vision tower, which paredown does not support yet. "
+            "Give a text-only Gemma 3 (gemma3_text)."
+        )
     if model_type not in FAMILIES:
         raise ParedownError(
             f"{name} has the model type {model_type!r}, which paredown does not support. "

@@ -18,7 +18,7 @@ from paredown.plan import Plan
 from paredown.progress import Advance, Progress, unwatched
 from paredown.pruning import speed
 from paredown.pruning.operation import Operation
-from paredown.pruning.repair import Patient
+from paredown.pruning.repair import Care, Patient
 from paredown.pruning.search import Design, Search
 from paredown.pruning.shapes import HIDDEN, LAYERS, MLP, Candidate, Shapes, describe
 from paredown.pruning.survey import Survey
@@ -28,7 +28,7 @@ from paredown.sizes import format_layers, parse_size
 from paredown.structure import Structure
 
 _TRIALS = 3
-_TRIALS_FROM = 24  # calibration tokens for each neuron; with fewer, trials would cost more than the repair itself
+_TRIALS_FROM = 20  # calibration tokens for each neuron; with fewer, trials would cost more than the repair itself
 _SPEED_ALLOWANCE = 2.0  # times the least estimated damage, which a faster shape may do
 
 
@@ -38,14 +38,20 @@ class Effort:
 
     survey: int
     trial: int  # for each one; 0 if there are none
+    finalists: int
     held_out: int  # on which trials are judged, and each refit is checked
-    polishes: bool
+    care: Care
 
     @classmethod
-    def of(cls, tokens: int, structure: Structure, options: PruneOptions) -> "Effort":
-        neurons, fast = structure.size("mlp"), options.effort == "fast"
-        trial = max(2 * neurons, tokens // 32) if tokens >= _TRIALS_FROM * neurons and not fast else 0
-        return cls(min(max(1024, tokens // 20), 16_384), trial, min(max(256, tokens // 48), 4096), not fast)
+    def of(cls, samples: Sequence[Sample], structure: Structure, options: PruneOptions) -> "Effort":
+        tokens, neurons, fast = count_tokens(samples), structure.size("mlp"), options.effort == "fast"
+        each = tokens / sum(sample.targets for sample in samples)  # a classifier makes one prediction for a whole text
+        survey = min(max(1024, tokens // 20, min(256 * each, tokens // 4)), 32_768)
+        held_out = min(max(256, tokens // 48, min(64 * each, tokens // 8)), 8192)
+        care = Care.NONE if options.no_repair else Care.MLP if fast else Care.POLISH
+        if fast or tokens < _TRIALS_FROM * neurons:
+            return cls(int(survey), 0 if fast else max(1024, tokens // 16), 1, int(held_out), care)
+        return cls(int(survey), max(2 * neurons, tokens // 32), _TRIALS, int(held_out), care)
 
 
 class Pruning:
@@ -67,7 +73,7 @@ class Pruning:
         write: Callable[[dict[str, Tensor]], None],
     ) -> Plan:
         structure, options, depth = self.structure, self.options, self.structure.depth(self.structure.tower)
-        self.effort = effort = Effort.of(count_tokens(samples), structure, options)
+        self.effort = effort = Effort.of(samples, structure, options)
         self.held_out = take(samples[: len(samples) // 2], effort.held_out)
         samples = samples[len(self.held_out) :]
         narrows = any(candidate.shape[HIDDEN] < structure.size("hidden") for candidate in candidates)
@@ -86,7 +92,7 @@ class Pruning:
         self._say(design, width)
         with self.progress.stage("Pruning and repairing" if options.repair else "Pruning", depth) as advance:
             streams = self._streams(samples, self.held_out) if options.repair else self._streams([], [])
-            operation = Operation(self.patient, streams, design.blocks, width, options.repair, effort.polishes)
+            operation = Operation(self.patient, streams, design.blocks, width, effort.care)
             for tensors in operation.tensors(advance):
                 write(tensors)
                 del tensors
@@ -97,7 +103,7 @@ class Pruning:
     ) -> tuple[Design, Plan | None]:
         options, survey = self.options, self.patient.survey
         search = Search(shapes, candidates, survey.costs, self.axes)
-        designs = search.finalists(_TRIALS if samples else 1)
+        designs = search.finalists(self.effort.finalists)
         if options.prefer == "speed":
             designs = [d for d in search.by_depth() if d.estimate <= _SPEED_ALLOWANCE * designs[0].estimate] or designs
             times = speed.seconds(self.structure, self.task, [d.candidate.shape for d in designs], self.hardware)
@@ -110,6 +116,8 @@ class Pruning:
             )
             designs = [search.uneven(design, int(size or design.candidate.parameters)) for design in designs]
         entries = [(design, self._widths(design)[0]) for design in designs]
+        if len(entries) == 1 < len(candidates) and options.prefer == "quality":
+            self.progress.say(f"The best of {len(candidates)} shapes is chosen by its estimate, without trials")
         if not samples or (len(entries) == 1 and len(self._widths(designs[0])) == 1):
             return entries[0]
         with self.progress.stage("Trying shapes", (len(entries) + 1) * self.structure.shape[LAYERS]) as advance:
@@ -134,7 +142,13 @@ class Pruning:
     ) -> float:
         """The KL divergence from the original on the held-out samples, after a quick repair."""
         streams = self._streams(samples if self.options.repair else [], self.held_out)
-        operation = Operation(self.patient, streams, design.blocks, width, self.options.repair, polishes=False)
+        care = min(self.effort.care, Care.MLP)
+        if self.effort.finalists == 1:  # only the way to narrow the stream is in question
+            care, whole = min(care, Care.ATTENTION), design.candidate.shape | {MLP: self.structure.size("mlp")}
+            design = Design(
+                replace(design.candidate, shape=whole), dict.fromkeys(design.blocks, whole), design.estimate
+            )
+        operation = Operation(self.patient, streams, design.blocks, width, care)
         deque(operation.blocks(advance), maxlen=0)
         (kl,) = operation.divergences([1.0])
         streams.discard("original", "middle", "pruned")

@@ -14,7 +14,7 @@ from paredown.losses import cached_rows, chunks, forward_kl, log_probabilities
 from paredown.paging import placed
 from paredown.plan import Plan
 from paredown.progress import Advance, unwatched
-from paredown.pruning.repair import Patient, Repair
+from paredown.pruning.repair import Care, Patient, Repair
 from paredown.pruning.width import Ends, Width
 from paredown.structure import Structure
 from paredown.surgery import cut
@@ -31,16 +31,15 @@ class Operation:
         streams: Calibration,
         shapes: Mapping[int, Shape],
         narrowing: Plan | None,
-        refit: bool,
-        polishes: bool,
+        care: Care,
     ) -> None:
         self.patient, self.structure, self.streams, self.shapes = patient, patient.structure, streams, shapes
         self.layers = Plan({self.structure.tower.name: list(shapes)})
         width = Width(self.structure, narrowing, patient.hardware.device) if narrowing else None
         self.ends = Ends(width, patient.read) if width else None
-        if self.ends and refit:
+        if self.ends and care:
             self.ends.repair(patient.model, patient.survey)
-        self.repair = Repair(patient, streams, width, refit, polishes)
+        self.repair = Repair(patient, streams, width, care)
         streams.enter(patient.model, "original")
         with self._outer() as model:
             streams.enter(model, "pruned")

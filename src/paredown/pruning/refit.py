@@ -9,11 +9,12 @@ from paredown.family import Branch
 from paredown.pruning.draft import Draft
 from paredown.solvers import Surgeon, ridge_regression
 from paredown.taps import Site, record
+from paredown.tuning import release_memory
 
 # Ridges, for as many tokens as there are inputs. They shrink in proportion as the tokens grow.
 _RIDGE = 0.7
 _DRIFT_RIDGE = 4.0
-_LEAST_RIDGE = 0.025  # however many tokens there are, less measures worse
+_LEAST_RIDGE = 0.04  # however many tokens there are, less measures worse
 
 Run = Callable[[nn.Module, int], Tensor]  # a block and the number of a batch -> the stream after the branch
 
@@ -60,11 +61,15 @@ class Refit:
             part = self.observe(seen, after, streams.batches[index].real).T @ drift(after, index).flatten(0, 1)
             cross = cross.add_(part) if cross.ndim else part.float()
         del block, seen, part
+        release_memory(cross.nbytes)
         if self.branch.closing_norm:
             gain = self._gain()
             cross *= gain / (gain.square() + 0.05 * gain.square().median() + 1e-20)
         assert self.gram
-        change = ridge_regression(self.gram.matrix(), cross, max(_DRIFT_RIDGE * len(cross) / self.tokens, _LEAST_RIDGE))
+        streams["gram", 0], self.gram = self.gram.matrix(), None  # on a shelf with no room, it waits on disk
+        ridge = max(_DRIFT_RIDGE * len(cross) / self.tokens, _LEAST_RIDGE)
+        change = ridge_regression(streams.copy("gram", 0), cross, ridge)
+        del cross
         stored = dict(draft.tensors)
         draft.store_matrix(self.branch.output, change.mul_(share).add_(draft.matrix(self.branch.output)))
         if error(draft.module()) > before:
@@ -72,8 +77,9 @@ class Refit:
 
     def surgeon(self) -> Surgeon:
         """For the inputs that were observed, whose statistics are then let go."""
-        assert self.gram
-        gram, self.gram = self.gram.matrix(), None
+        gram, self.gram = self.gram.matrix() if self.gram else self.streams["gram", 0], None
+        self.streams.discard("gram")
+        release_memory(gram.nbytes // 4)
         metric = self.metric * self._gain() if self.branch.closing_norm else self.metric
         ridge = max(_RIDGE * len(gram) / self.tokens, _LEAST_RIDGE)
         return Surgeon(self.draft.matrix(self.branch.output), gram, ridge, metric)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,15 @@ _DRIFT_SHARE = 0.6
 _POLISH_FROM = 16  # tokens for each neuron; with fewer, gradient steps only overfit
 
 
+class Care(IntEnum):
+    """How much is repaired. Each level includes those before it."""
+
+    NONE = 0  # blocks are only cut, and the streams only show what that does
+    ATTENTION = 1  # with the readers of a narrowed stream; this needs none of the MLP's large matrices
+    MLP = 2
+    POLISH = 3
+
+
 @dataclass(frozen=True)
 class Patient:
     """The model that is being pruned."""
@@ -45,13 +55,10 @@ class Repair:
     """Two streams pass through the tower: the "original" and the "pruned".
 
     Their difference is the drift, from whatever went earlier. Each block that stays learns to cancel a part of it.
-    With `refit` off, blocks are only cut, and the streams only show what that does.
     """
 
-    def __init__(
-        self, patient: Patient, streams: Calibration, width: Width | None, refit: bool, polishes: bool
-    ) -> None:
-        self.patient, self.streams, self.width, self.refit, self.polishes = patient, streams, width, refit, polishes
+    def __init__(self, patient: Patient, streams: Calibration, width: Width | None, care: Care) -> None:
+        self.patient, self.streams, self.width, self.care = patient, streams, width, care
         self.structure, self.survey, self.tower = patient.structure, patient.survey, patient.structure.tower
         self.attention, self.mlp = self.tower.branches
         self.originals = self.structure.blocks(patient.model, self.tower)
@@ -81,9 +88,9 @@ class Repair:
         """Cut heads and channels. Moves the pruned stream up to the MLP, and the original one past the block."""
         streams, number = self.streams, draft.number
         fewer = self.structure.size("heads", shape) < self.structure.size("heads")
-        heads = Refit(draft, self.attention, streams, self._metric(number, None)) if fewer and self.refit else None
+        heads = Refit(draft, self.attention, streams, self._metric(number, None)) if fewer and self.care else None
         narrowing = Narrowing(self.width, self.originals[number]) if self.width else None
-        refits = self.refit and bool(heads or narrowing)
+        refits = self.care and bool(heads or narrowing)
         if refits:
             self._watch(number, heads, narrowing)
         else:
@@ -113,11 +120,11 @@ class Repair:
         def run(block: nn.Module, index: int) -> Tensor:
             return run_branch(block, branch, streams["pruned", index])
 
-        refit = Refit(draft, branch, streams, self._metric(last, self.width)) if self.refit else None
+        refit = Refit(draft, branch, streams, self._metric(last, self.width)) if self.care >= Care.MLP else None
         if refit:
             refit.follow(run, partial(self._target, "original"), share, streams.learning)
         if size < full:
-            polishes = self.polishes and streams.held_out and streams.tokens >= _POLISH_FROM * size
+            polishes = self.care >= Care.POLISH and streams.held_out and streams.tokens >= _POLISH_FROM * size
             if refit and polishes:
                 # The whole MLP's output is a better goal than the original's stream, much of whose drift is noise.
                 self._move(draft, run, "goal")
@@ -183,7 +190,7 @@ class Repair:
 
     def _metric(self, number: int, width: Width | None) -> Tensor:
         """The root of the block's sensitivity, damped since tokens were few."""
-        sensitivity = self.survey.sensitivity(number)
+        sensitivity = self.survey.sensitivity(number).to(self.patient.hardware.device)
         if width:
             sensitivity = width.matrix.T @ sensitivity @ width.matrix
         damped = sensitivity / sensitivity.diagonal().mean().clamp(min=1e-30)

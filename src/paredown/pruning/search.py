@@ -12,6 +12,7 @@ from paredown.pruning.width import Axes
 
 # The survey knows nothing of repair, which wins back more on some axes than on others.
 _PRICES = {LAYERS: 1.05, MLP: 1.0, HEADS: 2.3, HIDDEN: 1.3}
+_LEAST_HEADS = 0.25  # of a typical layer's cost
 _DOUBT = 1.6  # how far a price may be off, either way
 
 
@@ -36,9 +37,15 @@ class Search:
         }
 
     def finalists(self, count: int) -> list[Design]:
-        """The cheapest, and then those that would be the cheapest if the price of one axis were off."""
+        """The cheapest; the cheapest with whole heads and stream; and those that win if one axis's price is off."""
         estimates, layers = self._estimates(_PRICES)
         winners = {int(estimates.argmin())}
+        plain = torch.tensor(
+            [(c.shape[HEADS], c.shape[HIDDEN]) == (self.full[HEADS], self.full[HIDDEN]) for c in self.candidates]
+        )
+        plainest = estimates.masked_fill(~plain, torch.inf)
+        if count > 1 and plainest.min() < _DOUBT * estimates.min():
+            winners.add(int(plainest.argmin()))
         for doubt in (_DOUBT, _DOUBT**2):
             prices = [_PRICES | {axis: price * f} for axis, price in _PRICES.items() for f in (doubt, 1 / doubt)]
             rivals = {int(self._estimates(changed)[0].argmin()) for changed in prices} - winners
@@ -105,7 +112,10 @@ class Search:
         costs = self.costs.heads.unflatten(1, (_heads(self.full)[1], -1)).double()
         kept = costs.topk(heads // groups).values.sum(2).topk(groups).values.sum(1)
         # Heads overlap much: those that stay make up for the first few that go, but ever less for the later ones.
-        return (costs.sum((1, 2)) - kept).float() * max(0.25, 1 - heads / self.full[HEADS]) ** 2
+        share = 1 - heads / self.full[HEADS]
+        measured = (costs.sum((1, 2)) - kept).float() * max(0.25, share) ** 2
+        # A head may serve only rare text, such as code, which a small survey can miss.
+        return measured.clamp(min=_LEAST_HEADS * share**2 * self.costs.layers.median().item())
 
 
 def _heads(shape: Mapping[str, int]) -> tuple[int, int]:

@@ -119,7 +119,7 @@ class Survey:
                     (1 - cosine_similarity(before.float(), after.float(), -1))[batch.real].sum().cpu()
                 )
                 self.scores.hidden.add_((after * token_weights(after, batch.real)).abs().sum((0, 1)).cpu())
-        streams["sensitivity", number] = sensitivity * self.scale
+        streams["sensitivity", number] = sensitivity.cpu() * self.scale
         if self.method == "magnitude":
             self._weigh(block, number)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, rms_norm
 
 from paredown.calibration import product
+from paredown.losses import chunks
 from paredown.plan import Plan
 from paredown.pruning.draft import Draft
 from paredown.pruning.survey import Survey
@@ -18,6 +19,7 @@ from paredown.solvers import Surgeon, ridge_regression
 from paredown.structure import Structure
 from paredown.surgery import cut, transform
 from paredown.taps import Site
+from paredown.tuning import release_memory
 
 _DAMPING = 0.3  # of the Fisher information, which comes from few tokens
 _RIDGE = 0.02  # for as many tokens as there are channels
@@ -51,7 +53,9 @@ class Axes:
     def channels(self, size: int) -> Plan:
         """Those from which the others are best predicted."""
         full = len(self.root)
-        kept = Surgeon(self.root.T, self.survey.spread, ridge=1e-3).thin(torch.arange(full).view(1, -1, 1), size)
+        kept = Surgeon(self.root.T, self.survey.spread.clone(), ridge=1e-3).thin(
+            torch.arange(full).view(1, -1, 1), size
+        )
         return Plan(indices={"hidden": kept[0].tolist()})
 
 
@@ -70,6 +74,11 @@ class Width:
         if (basis := self.plan.bases.get(self.dim)) is None:
             basis = torch.eye(self.structure.size(self.dim))[:, self.plan.indices[self.dim]]
         return basis.to(self.device)
+
+    @property
+    def cutting(self) -> Plan:
+        """The plan, with its basis on the device."""
+        return self.plan | Plan(bases={self.dim: self.matrix} if self.plan.bases else {})
 
     def project(self, stream: Tensor) -> Tensor:
         if self.dim in self.plan.indices:
@@ -119,7 +128,7 @@ class Reading:
         cross, moved = self.cross - self.gram @ constant, self.gram @ inverse
         scale = (cross * inverse).sum() / (moved * inverse).sum().clamp(min=1e-30)
         ridge = max(_RIDGE * len(self.gram) / self.tokens, 1e-4)
-        return (constant + scale * inverse).T + ridge_regression(self.gram, cross - scale * moved, ridge)
+        return (constant + scale * inverse).T + ridge_regression(self.gram.clone(), cross - scale * moved, ridge)
 
 
 class Narrowing:
@@ -145,7 +154,7 @@ class Narrowing:
     def apply(self, draft: Draft) -> None:
         width, family = self.width, self.width.structure.family
         wide = copy.copy(draft)
-        draft.cut(width.plan, {family.dims["hidden"].field: width.matrix.shape[1]})
+        draft.cut(width.cutting, {family.dims["hidden"].field: width.matrix.shape[1]})
         for branch, reading, shrinkage in zip(self.branches, self.readings, self.shrinkage, strict=True):
             if not reading.tokens:
                 continue
@@ -202,14 +211,19 @@ class Ends:
             self.fitted |= width.plain_norm(str(tower.norm), norm, gain)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        tensors = self.source(names)
-        for name, tensor in tensors.items():
-            if name in self.maps:
-                tensors[name] = transform(tensor, self.maps[name])
-            else:
-                tensors[name] = (
-                    self.fitted[name].to(tensor)
-                    if name in self.fitted
-                    else cut(self.width.structure, self.plan, {name: tensor})[name]
-                )
-        return tensors
+        return {name: self._tensor(name) for name in names}
+
+    def _tensor(self, name: str) -> Tensor:
+        structure, stored = self.width.structure, self.source([name])[name]
+        if name in self.fitted:
+            return self.fitted[name].to(stored)
+        plan = self.plan | self.width.cutting | Plan(bases={"hidden": self.maps[name]} if name in self.maps else {})
+        if "vocab" not in structure.weights[name].dims:
+            return (
+                transform(stored, self.maps[name]) if name in self.maps else cut(structure, plan, {name: stored})[name]
+            )
+        result = stored.new_empty(len(stored), self.width.matrix.shape[1])
+        release_memory(result.nbytes)
+        for rows in chunks(result, 16_384):  # mapped anew for each part, so that the original is never all in memory
+            result[rows] = cut(structure, plan, {name: self.source([name])[name][rows]})[name]
+        return result

@@ -22,6 +22,7 @@ _COMMANDS: dict[str, type[DataOptions]] = {
     "eval": DataOptions,
 }
 _KEYS = ("version", "description", "model", "data", "output", "options", "steps")
+_LENGTHS = {"tokens", "steps", "epochs"}
 _MOST_BYTES, _MOST_STEPS = 100_000, 100
 
 
@@ -113,10 +114,12 @@ def _step(entry: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> St
         overrides = {key: value for key, value in overrides.items() if key != "data"}
     elif command == "eval":
         raise ParedownError("eval needs `data` of its own, on which no step has trained.")
-    if overrides.keys() & {"tokens", "steps", "epochs"}:
-        own = {key: value for key, value in own.items() if key not in ("tokens", "steps", "epochs")}
-    known = [{key: value for key, value in part.items() if hasattr(kind(), key)} for part in (defaults, overrides)]
-    return Step(command, build(kind, known[0] | own | known[1]), teacher and str(teacher))
+    shared, given = ({k: value for k, value in part.items() if hasattr(kind(), k)} for part in (defaults, overrides))
+    for stronger in (own, given):
+        if stronger.keys() & _LENGTHS:  # they exclude each other
+            shared |= dict.fromkeys(shared.keys() & _LENGTHS)
+        shared |= stronger
+    return Step(command, build(kind, shared), teacher and str(teacher))
 
 
 def _keywords(options: Mapping[Any, Any]) -> dict[str, Any]:

@@ -5,6 +5,6 @@ data: HuggingFaceFW/fineweb-edu:sample-10BT  # English. For Chinese, give a Chin
 steps:
   - prune:
       num_hidden_layers: 10
-  - finetune:
+  - finetune:  # needs about 25 GB on one device
       seq_len: 2048
       tokens: 200M
