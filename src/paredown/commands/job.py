@@ -89,7 +89,7 @@ class Job:
             self.base.read([])
             self.started = time.monotonic()  # a slow download must not shorten training
             self.teacher = stack.enter_context(self.source.placed(self.hardware, self.room.whole))
-            pace = measure_pace(self.teacher, self.source, self.room)
+            pace = measure_pace(self.teacher, self.source, self.room, rough=is_quick(options))
             self.budget = make_budget(options, self.source, self.corpus, self.room, pace, self.encoder.length)
             self._announce()
             self._write()

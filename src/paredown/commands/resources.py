@@ -43,9 +43,10 @@ class Room:
 
 
 @torch.no_grad()
-def measure_pace(model: Any, source: Source, room: Room) -> Pace:
+def measure_pace(model: Any, source: Source, room: Room, rough: bool = False) -> Pace:
+    """A `rough` one takes a tenth of the time, and is good only for telling the user."""
     structure, hardware, scale = source.structure, room.hardware, 1.0
-    if not room.whole:
+    if rough or not room.whole:
         shape = structure.shape | {structure.tower.depth: 1}
         model, scale = stand_in(structure, shape, hardware), structure.flops(1) / structure.flops(1, shape)
 
@@ -63,7 +64,7 @@ def measure_pace(model: Any, source: Source, room: Room) -> Pace:
         return min(times) * scale, batch.tokens
 
     least, _ = seconds(2, trials=3)
-    affordable = int((7e10 if hardware.is_cpu else 1e14) * scale / structure.count())
+    affordable = int((7e10 if hardware.is_cpu else 1e14) * (0.25 if rough else scale) / structure.count())
     large, tokens = seconds(min(hardware.pass_tokens, max(32, affordable)), trials=2)
     return Pace(large / tokens, least)
 

@@ -46,7 +46,7 @@ class Effort:
     def of(cls, samples: Sequence[Sample], structure: Structure, options: PruneOptions) -> "Effort":
         tokens, neurons, fast = count_tokens(samples), structure.size("mlp"), options.effort == "fast"
         each = tokens / sum(sample.targets for sample in samples)  # a classifier makes one prediction for a whole text
-        survey = min(max(1024, tokens // 20, min(256 * each, tokens // 4)), 32_768)
+        survey = min(max(512 if fast else 1024, tokens // 20, min(256 * each, tokens // 4)), 32_768)
         held_out = min(max(256, tokens // 48, min(64 * each, tokens // 8)), 8192)
         care = Care.NONE if options.no_repair else Care.MLP if fast else Care.POLISH
         if fast or tokens < _TRIALS_FROM * neurons:
