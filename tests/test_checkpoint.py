@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import families
 import pytest
 import torch
 import toys
@@ -15,6 +16,7 @@ from paredown import ParedownError
 from paredown.checkpoint.saving import Writer
 from paredown.checkpoint.saving import _copy_companions as copy_companions
 from paredown.checkpoint.source import Source
+from paredown.taps import Site, tap
 
 LOAD_ALONE = """
 import sys, torch
@@ -141,3 +143,36 @@ def test_weights_that_are_not_finite_are_never_saved(source, tmp_path):
     with pytest.raises(ParedownError, match="not finite"):
         save(model, Source(source), tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_checkpoints_open_under_the_names_that_they_were_published_with(name, file, tmp_path):
+    model = families.make(name)
+    tensors = {key.removeprefix("transformer."): value.detach() for key, value in model.named_parameters()}
+    tensors = {
+        key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t for key, t in tensors.items()
+    }
+    tensors["h.0.attn.bias" if name == "gpt2" else "bert.embeddings.position_ids"] = torch.ones(1, 4)
+    (save_file if file.endswith("safetensors") else torch.save)(tensors, tmp_path / file)
+    model.config.save_pretrained(tmp_path)
+    assert toys.same_weights(paredown.load(tmp_path), model)
+
+
+def test_a_truncated_shard_is_explained(source, tmp_path):
+    file = shutil.copytree(source, tmp_path / "source") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ParedownError, match="cannot be read"):
+        paredown.prune(file.parent, keep="75%")
+
+
+def test_paging_holds_one_block_at_a_time(source):
+    def present(model):
+        return {name.split(".")[2] for name, p in model.named_parameters() if "layers" in name and not p.isnan().any()}
+
+    seen = []
+    taps = {Site(f"model.layers.{n}", "output"): lambda _: seen.append(present(model)) for n in range(4)}
+    with Source(source).placed(toys.CPU, whole=False) as model, tap(model, taps):
+        logits = model(toys.random_ids()).logits
+    assert seen == [{"0"}, {"1"}, {"2"}, {"3"}]
+    torch.testing.assert_close(logits, AutoModelForCausalLM.from_pretrained(source)(toys.random_ids()).logits)

@@ -1,5 +1,8 @@
 """Skipped without a GPU."""
 
+from dataclasses import replace
+
+import families
 import pytest
 import torch
 import toys
@@ -7,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import paredown
 from paredown.calibration import Gram
+from paredown.commands.resources import fit_memory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -38,3 +42,18 @@ def test_a_model_that_is_already_on_the_gpu_is_left_unchanged(source):
     result = paredown.compress(model, keep="50%", steps=6, eval_tokens=500)
     assert result.model.num_parameters() <= 0.5 * model.num_parameters()
     assert toys.same_weights(model, before)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("paged", [False, True])
+def test_every_axis_is_cut_on_the_gpu_as_on_the_cpu(name, paged, tokenizer, data, monkeypatch):
+    def fit(*arguments):
+        room = fit_memory(*arguments)
+        return replace(room, whole=False, writes=False, device_shelf=50_000, shelf=50_000) if paged else room
+
+    monkeypatch.setattr("paredown.commands.job.fit_memory", fit)
+    shape = {"num_hidden_layers": 3, "intermediate_size": 96, "hidden_size": 32, "num_attention_heads": 4}
+    options = {"tokenizer": tokenizer, "data": data, "own_tokens": 0, "eval_tokens": "2k", "for_": "transformers"}
+    records = (paredown.prune(families.make(name), device=d, **shape, **options).record for d in ("cuda", "cpu"))
+    gpu, cpu = (record["models"][-1]["quality"]["animals.txt"]["kl"] for record in records)
+    assert gpu == pytest.approx(cpu, rel=0.25)

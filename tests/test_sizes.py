@@ -1,10 +1,13 @@
+import inspect
 import random
 import re
 
+import families
 import pytest
 import torch
 import toys
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import Cache, LlamaConfig, LlamaForCausalLM
 
 import paredown
 from paredown import ParedownError
@@ -73,3 +76,22 @@ def test_the_smallest_reachable_size_is_named_and_is_reachable(source):
 def test_a_fixed_axis_leaves_the_other_to_the_search(source):
     (shape,) = paredown.inspect(source, keep="75%", num_hidden_layers=4, num_attention_heads=4)["candidates"]
     assert (shape["num_hidden_layers"], shape["intermediate_size"]) == (4, 64)
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
+@torch.no_grad()
+def test_flops_and_cache_bytes_are_those_of_a_real_decoding_step(name):
+    model, ids = families.make(name), toys.random_ids(1, 20)
+    model.set_attn_implementation("eager")  # whose products the counter sees
+    found = paredown.inspect(model, context=20)
+    cache = next(value for value in model(ids[:, :-1], use_cache=True).values() if isinstance(value, Cache))
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    with FlopCounterMode(display=False) as counter:
+        model(ids[:, -1:], **{argument: cache})
+    assert found["flops"] == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert found["kv_cache_bytes"] == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
+def test_a_sliding_layer_caches_only_its_window():
+    short, long = (paredown.inspect(families.make("gemma2"), context=n)["kv_cache_bytes"] for n in (5, 105))
+    assert long == short / 2 * (1 + 21)

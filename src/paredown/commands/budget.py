@@ -49,7 +49,7 @@ class Budget:
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
             "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * _CALIBRATE * token),
-            "distil": (self.training, self.training * _TRAIN * token),
+            "train": (self.training, self.training * _TRAIN * token),
             "evaluate": (self.scoring, self.scoring * _SCORE * token + self.answer_tokens * 3 * least),
         }
         return {name: stage for name, stage in stages.items() if stage[0]}
@@ -74,12 +74,15 @@ def default_eval_tokens(options: JobOptions, hardware: Hardware) -> int:
     return 4096 if isinstance(options, TrainOptions) else 512 if is_quick(options) else 2048
 
 
-def make_budget(options: JobOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, length: int) -> Budget:
+def make_budget(
+    options: JobOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, length: int, cuts: bool
+) -> Budget:
+    """`cuts`: something is pruned that needs calibration."""
     trains, parameters = isinstance(options, TrainOptions), source.structure.count()
     max_time = _max_time(options, parameters) if isinstance(options, TrainOptions) else None
-    fixed_own = _fixed_own(options, room)
+    fixed_own = _fixed_own(options, source, corpus, room)
     calibration = 0
-    if isinstance(options, PruneOptions):
+    if cuts and isinstance(options, PruneOptions):
         calibration = int(options.calibration_tokens or _calibration(options, source, corpus, room, pace, max_time))
     eval_tokens, mixes = default_eval_tokens(options, room.hardware), fixed_own != 0
     own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens * room.writes
@@ -116,11 +119,11 @@ def make_budget(options: JobOptions, source: Source, corpus: Corpus, room: Room,
     return replace(budget, training=training, batch_tokens=batch, most_steps=options.steps or math.ceil(most / batch))
 
 
-def _fixed_own(options: JobOptions, room: Room) -> int | None:
+def _fixed_own(options: JobOptions, source: Source, corpus: Corpus, room: Room) -> int | None:
     """The tokens that the model writes to learn from, unless they are to follow from the other amounts."""
     if options.own_tokens is not None:
         return int(options.own_tokens)
-    if is_quick(options) and options.data:
+    if is_quick(options) and corpus.load(neurons := source.structure.size("mlp")) >= neurons:
         return 0
     # Fine-tuning has no teacher, and a model learns nothing from its own samples.
     return None if room.writes and isinstance(options, PruneOptions | DistillOptions) else 0

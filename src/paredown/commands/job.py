@@ -13,6 +13,7 @@ import numpy
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.saving import Saved, Writer
 from paredown.checkpoint.source import Result, Source
+from paredown.commands.announcement import Needs, announcement
 from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, is_quick, make_budget
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
 from paredown.commands.resources import fit_memory, measure_pace, no_data
@@ -33,7 +34,7 @@ from paredown.pruning.method import Pruning
 from paredown.pruning.shapes import Shapes
 from paredown.report.card import model_card
 from paredown.shelf import Shelf
-from paredown.sizes import format_bytes, format_count, format_seconds, parse_bytes
+from paredown.sizes import parse_bytes
 from paredown.tuning import strip_attention
 
 _SAVING_SECONDS = 2e-8  # for each parameter, on a slow disk
@@ -61,13 +62,15 @@ class Job:
         )
         self.encoder = self.base.encoder(length)
         self.corpus = self._divide()
-        self.parameters, self.tokens = self.base.structure.count(), None
+        self.parameters, self.tokens, self.cuts = self.base.structure.count(), None, False
         if isinstance(options, PruneOptions):
             self.corpus.load(_COUNTED_TOKENS if options.vocab_size else 0)
             self.tokens = kept_tokens(source, options, self.corpus.user)
             self.shapes = Shapes(source.structure, options, len(self.tokens or ()))
             self.candidates = self.shapes.candidates(source.dtype.itemsize)
             self.parameters = max(candidate.parameters for candidate in self.candidates)
+            whole = source.structure.count({"vocab_size": len(self.tokens)} if self.tokens else {})
+            self.cuts = all(candidate.parameters < whole for candidate in self.candidates)  # besides the vocabulary
             if options.max_memory:
                 self.hardware = replace(self.hardware, most_memory=parse_bytes(options.max_memory, "--max-memory"))
         trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.own_tokens)
@@ -90,8 +93,13 @@ class Job:
             self.started = time.monotonic()  # a slow download must not shorten training
             self.teacher = stack.enter_context(self.source.placed(self.hardware, self.room.whole))
             pace = measure_pace(self.teacher, self.source, self.room, rough=is_quick(options))
-            self.budget = make_budget(options, self.source, self.corpus, self.room, pace, self.encoder.length)
-            self._announce()
+            self.budget = make_budget(
+                options, self.source, self.corpus, self.room, pace, self.encoder.length, self.cuts
+            )
+            needs = Needs.of(self.base, options, self.parameters, self.room, self.budget)
+            self.delivery.check_room(needs.disk)
+            self.progress.say(f"{self.command} {self.base.name} on {self.hardware}")
+            self.progress.say(announcement(self.source, options, self.parameters, self.room, self.budget, needs))
             self._write()
             with strip_attention(self.teacher):
                 if isinstance(options, PruneOptions):
@@ -132,42 +140,9 @@ class Job:
             raise ParedownError("--own-tokens 0 leaves nothing to learn from. Give --data, or leave it out.")
         if not self.room.writes and not (corpus.held_out and (corpus.validation or self.command == "prune")):
             raise ParedownError("The data is too small to hold a part out. Give more --data.")
-        if (
-            self.command == "finetune"
-            and not self.source.task.generates
-            and all(s.label < 0 for s in corpus.validation)
-        ):
+        labelled = self.source.task.generates or any(sample.label >= 0 for sample in corpus.validation)
+        if self.command == "finetune" and not labelled:
             raise ParedownError("The data has no labels. Add a column named label, or use distill with a teacher.")
-
-    def _announce(self) -> None:
-        structure, budget, say = self.source.structure, self.budget, self.progress.say
-        stages = isinstance(self.options, PruneOptions) + isinstance(self.options, TrainOptions) + bool(self.tokens)
-        whole_vocabulary = structure.parts()["embeddings"] * bool(self.tokens)
-        # Four streams of calibration, and the survey's input and sensitivity for each block.
-        hidden, size = structure.size("hidden"), self.hardware.dtype.itemsize
-        survey = min(budget.calibration, max(1024, budget.calibration // 20)) * size + 4 * hidden * bool(
-            budget.calibration
-        )
-        streams = hidden * (4 * budget.calibration * size + structure.depth(structure.tower) * survey)
-        memory = self.room.memory + min(streams, self.room.shelf if self.hardware.is_cpu else self.room.device_shelf)
-        disk = stages * (self.parameters + whole_vocabulary) * self.base.dtype.itemsize + max(
-            0, streams - self.room.shelf - self.room.device_shelf
-        )
-        self.delivery.check_room(disk)
-        say(f"{self.command} {self.base.name} on {self.hardware}")
-        if isinstance(self.options, PruneOptions):
-            say(f"  parameters  {format_count(structure.count())} to at most {format_count(self.parameters)}")
-            if self.options.uneven:
-                say("  shape       uneven: only paredown.load will open it, not from_pretrained, vLLM or llama.cpp")
-        else:
-            say(f"  parameters  {format_count(self.parameters)}")
-        for stage, (tokens, seconds) in budget.stages.items():
-            say(f"  {stage:<10}  {format_count(tokens)} tokens, about {format_seconds(seconds)}")
-        paged = "" if self.room.whole else ", reading one block at a time"
-        say(f"  needs       about {format_bytes(memory)} of memory and {format_bytes(disk)} of disk{paged}")
-        if budget.max_time:
-            verdict = "but the least work needs more" if budget.seconds > budget.max_time else "--max-time"
-            say(f"  time limit  {format_seconds(budget.max_time)} ({verdict})")
 
     def _write(self) -> None:
         if (budget := self.budget).written:
@@ -176,25 +151,37 @@ class Job:
             self.corpus.add_own(own, budget.own_held_out, budget.own_validation, learn=budget.own > 0)
 
     def _prune(self, options: PruneOptions) -> None:
-        # With no text of the model's own, random tokens keep alive the neurons that the data never excites.
-        noisy = self.source.task.generates and options.own_tokens is None and not self.budget.own
-        vocabulary = min(len(self.source.tokenizer), self.source.structure.size("vocab")) if noisy else 0
-        samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed), vocabulary)
-        writer = self._writer("pruned", last=self.command == "prune" and not self.tokens)
-        with closing(Shelf(self.room.shelf, self.delivery.work, self.room.device_shelf)) as shelf:
-            pruning = Pruning(self.source, self.teacher, options, self.hardware, shelf, self.progress)
-            plan = pruning.run(self.shapes, self.candidates, samples, writer.add)
-        self._keep("pruned", writer.finish(plan.config(self.source.structure), self.source))
+        structure, writer = (
+            self.source.structure,
+            self._writer("pruned", last=self.command == "prune" and not self.tokens),
+        )
+        plan = Plan({structure.tower.name: list(range(structure.depth(structure.tower)))})
+        if self.cuts:
+            plan = self._cut(options, writer)
+        else:
+            for group in structure.groups():
+                writer.add(self.source.read(group))
+        self._keep("pruned", writer.finish(plan.config(structure), self.source))
         self.record["plan"] = (plan | Plan(indices={"vocab": self.tokens} if self.tokens else {})).to_json()
-        self.record["trials"], self.record["data"]["calibration"] = pruning.trials, describe(samples)
         for dim, file in self.record["plan"]["bases"].items():
             numpy.save(self.delivery.staging / file, plan.bases[dim].numpy())
-        self.settled["calibration_tokens"] = self.budget.calibration
         if options.prefer == "speed" and not options.uneven:
             shape = self.saved.source.structure.shape
             self.settled |= {field: shape[field] for field in self.shapes.given if field in shape} | {
                 "prefer": "quality"
             }
+
+    def _cut(self, options: PruneOptions, writer: Writer) -> Plan:
+        # With no text of the model's own, random tokens keep alive the neurons that the data never excites.
+        noisy = self.source.task.generates and options.own_tokens is None and not self.budget.own
+        vocabulary = min(len(self.source.tokenizer), self.source.structure.size("vocab")) if noisy else 0
+        samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed), vocabulary)
+        with closing(Shelf(self.room.shelf, self.delivery.work, self.room.device_shelf)) as shelf:
+            pruning = Pruning(self.source, self.teacher, options, self.hardware, shelf, self.progress)
+            plan = pruning.run(self.shapes, self.candidates, samples, writer.add)
+        self.record["trials"], self.record["data"]["calibration"] = pruning.trials, describe(samples)
+        self.settled["calibration_tokens"] = self.budget.calibration
+        return plan
 
     def _train(self, options: TrainOptions) -> None:
         budget, self.record["data"]["validation"] = self.budget, describe(self.corpus.validation)

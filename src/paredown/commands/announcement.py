@@ -1,0 +1,48 @@
+"""The plan that a job shows before its work."""
+
+from dataclasses import dataclass
+
+from paredown.checkpoint.source import Source
+from paredown.commands.budget import Budget
+from paredown.commands.resources import Room
+from paredown.options import JobOptions, PruneOptions, TrainOptions
+from paredown.sizes import format_bytes, format_count, format_seconds
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes."""
+
+    memory: int
+    disk: int
+
+    @classmethod
+    def of(cls, source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget) -> "Needs":
+        structure, size = source.structure, room.hardware.dtype.itemsize
+        trims = isinstance(options, PruneOptions) and options.vocab_size is not None
+        stages = isinstance(options, PruneOptions) + isinstance(options, TrainOptions) + trims
+        saved = stages * (parameters + trims * structure.parts()["embeddings"]) * source.dtype.itemsize
+        if not budget.calibration:
+            return cls(room.memory, saved)
+        # What waits on the shelf: four streams, one Gram matrix, and each block's sensitivity and surveyed input.
+        hidden, depth = structure.size("hidden"), structure.depth(structure.tower)
+        survey = depth * hidden * (4 * hidden + max(1024, budget.calibration // 20) * size)
+        waiting = 4 * budget.calibration * hidden * size + 4 * structure.size("mlp") ** 2 + survey
+        near = room.shelf if room.hardware.is_cpu else room.device_shelf
+        return cls(room.memory + min(waiting, near), saved + max(0, waiting - room.shelf - room.device_shelf))
+
+
+def announcement(source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget, needs: Needs) -> str:
+    lines = {"parameters": format_count(parameters)}
+    if isinstance(options, PruneOptions):
+        lines["parameters"] = f"{format_count(source.structure.count())} to at most {format_count(parameters)}"
+        if options.uneven:
+            lines["shape"] = "uneven: only paredown.load will open it, not from_pretrained, vLLM or llama.cpp"
+    for stage, (tokens, seconds) in budget.stages.items():
+        lines[stage] = f"{format_count(tokens)} tokens, about {format_seconds(seconds)}"
+    paged = "" if room.whole else ", reading one block at a time"
+    lines["needs"] = f"about {format_bytes(needs.memory)} of memory and {format_bytes(needs.disk)} of disk{paged}"
+    if budget.max_time:
+        verdict = "but the least work needs more" if budget.seconds > budget.max_time else "--max-time"
+        lines["time limit"] = f"{format_seconds(budget.max_time)} ({verdict})"
+    return "\n".join(f"  {title:<10}  {text}" for title, text in lines.items())
