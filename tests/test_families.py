@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 
 import paredown
 from paredown import ParedownError
+from paredown.checkpoint.source import Source
+from paredown.data.reading import read
 from paredown.families import FAMILIES
 from paredown.pruning.method import Pruning
 from paredown.tasks import TASKS
@@ -245,3 +247,9 @@ def test_a_model_too_large_to_write_asks_for_data_and_is_pruned_with_it(source, 
     with pytest.raises(ParedownError, match=r"too large to write its own data.*--data"):
         paredown.prune(source, **options)
     assert paredown.prune(source, data=data, **options).record["data"]["own"]["tokens"] == 0
+
+
+def test_labels_mean_the_same_however_a_table_spells_them(tmp_path):
+    (data := tmp_path / "rows.csv").write_text("Text;Label\nthe cat;1\nthe dog;1.0\nthe fox; label_1\nthe owl;\n")
+    encoder = Source(families.make("bert"), toys.make_wordpiece()).encoder(16)
+    assert [sample.label for sample in encoder.encode(read(str(data), None).documents)] == [1, 1, 1, -1]

@@ -79,7 +79,7 @@ class _RowEncoder(Encoder):
         return self.encode([example])
 
     def _class(self, label: int | str | None) -> int:
-        name = "" if label is None else str(label).strip().lower()
+        name = "" if label is None else str(label).strip().lower().removesuffix(".0")  # as pandas saves a 1
         if name in ("", "-1", "nan"):  # how data sets mark a row that has none
             return -1
         if name not in self.classes:
