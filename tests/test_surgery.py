@@ -8,14 +8,14 @@ import torch
 import toys
 from transformers import CLIPConfig, CLIPModel
 
-from paredown.assembly import skeleton
+from paredown.assembly import assemble, skeleton
 from paredown.errors import ParedownError
 from paredown.families import FAMILIES
 from paredown.families.common import linear
 from paredown.family import Dim, Family, Tower
 from paredown.plan import Plan, block_key
 from paredown.structure import Structure
-from paredown.surgery import cut, cut_model
+from paredown.surgery import cut
 from paredown.taps import Site, tap
 
 NEURONS = list(range(1, 97, 2))
@@ -25,6 +25,11 @@ NEURONS = list(range(1, 97, 2))
 def described(request):
     model = families.make(request.param)
     return toys.structure_of(model), model
+
+
+def cut_model(structure, plan, model):
+    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    return assemble(structure.kind, plan.config(structure), cut(structure, plan, tensors))
 
 
 def each_block(structure, **kept):

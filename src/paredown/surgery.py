@@ -1,13 +1,10 @@
 """The only code that cuts weights."""
 
-import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from paredown.assembly import assemble
 from paredown.plan import Plan
 from paredown.structure import Axis, Structure, Weight
 
@@ -29,20 +26,6 @@ def cut(structure: Structure, plan: Plan, tensors: Mapping[str, Tensor]) -> dict
                 tensor = tensor.index_select(position, index.to(tensor.device))
         result[name] = tensor
     return result
-
-
-def cut_model(structure: Structure, plan: Plan, model: Any, refitted: Mapping[str, Tensor] | None = None) -> Any:
-    """A new model of the plan's shape. It shares uncut tensors with `model`, which is left unchanged.
-
-    `refitted` replaces tensors before the cut, so it holds them under the source's names and at the source's shapes.
-    """
-    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    tensors |= {name: tensor.to(tensors[name]) for name, tensor in (refitted or {}).items()}
-    # A model that is built from its config has no stale layer index, head count or tie.
-    smaller = assemble(structure.kind, plan.config(structure), cut(structure, plan, tensors))
-    if model.can_generate():
-        smaller.generation_config = copy.deepcopy(model.generation_config)
-    return smaller
 
 
 def transform(tensor: Tensor, matrix: Tensor) -> Tensor:

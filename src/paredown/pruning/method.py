@@ -115,17 +115,18 @@ class Pruning:
                 self.structure.count(), self.source.dtype.itemsize
             )
             designs = [search.uneven(design, int(size or design.candidate.parameters)) for design in designs]
-        entries = [(design, self._widths(design)[0]) for design in designs]
+        widths = [self._widths(design) for design in designs]
+        entries = [(design, ways[0]) for design, ways in zip(designs, widths, strict=True)]
         if len(entries) == 1 < len(candidates) and options.prefer == "quality":
             self.progress.say(f"The best of {len(candidates)} shapes is chosen by its estimate, without trials")
-        if not samples or (len(entries) == 1 and len(self._widths(designs[0])) == 1):
+        if not samples or len(entries) == len(widths[0]) == 1:
             return entries[0]
         with self.progress.stage("Trying shapes", (len(entries) + 1) * self.structure.shape[LAYERS]) as advance:
             results = [self._try(*entry, samples, advance) for entry in entries]
-            winner = entries[results.index(min(results))][0]
-            for width in self._widths(winner)[1:]:
-                entries.append((winner, width))
-                results.append(self._try(winner, width, samples, advance))
+            winner = results.index(min(results))
+            for width in widths[winner][1:]:
+                entries.append((designs[winner], width))
+                results.append(self._try(designs[winner], width, samples, advance))
         return entries[results.index(min(results))]
 
     def _widths(self, design: Design) -> list[Plan | None]:

@@ -47,6 +47,8 @@ class Search:
         if count > 1 and plainest.min() < _DOUBT * estimates.min():
             winners.add(int(plainest.argmin()))
         for doubt in (_DOUBT, _DOUBT**2):
+            if len(winners) == count:
+                break
             prices = [_PRICES | {axis: price * f} for axis, price in _PRICES.items() for f in (doubt, 1 / doubt)]
             rivals = {int(self._estimates(changed)[0].argmin()) for changed in prices} - winners
             winners |= set(sorted(rivals, key=lambda index: (estimates[index], index))[: count - len(winners)])
@@ -60,7 +62,7 @@ class Search:
 
     def rescored(self, design: Design, scores: Tensor) -> Design:
         """With the layers that have the highest of some other scores."""
-        if design.candidate.layers:
+        if self.shapes.layers:
             return design
         (kept,) = _best_layers(scores[None], torch.tensor([len(design.blocks)]), self.shapes.pattern)
         return Design(

@@ -21,7 +21,6 @@ _LOPSIDED = 0.4
 class Candidate:
     shape: dict[str, int]
     parameters: int
-    layers: list[int] | None = None  # where the user has chosen them
 
 
 class Shapes:
@@ -85,7 +84,8 @@ class Shapes:
         """Those that come close to the size, or else the closest one. Without a size, the one that the user gave."""
         total, keep = self.structure.count(), self.options.keep
         if keep is None:
-            return [self._candidate(self._exact())]
+            shape = self._exact()
+            return [Candidate(shape, self.structure.count(shape))]
         budget = parse_size(keep).parameters(total, bytes_each)
         if budget > total:
             raise ParedownError(
@@ -100,7 +100,7 @@ class Shapes:
                     counts = {width: least + (width - 1) * each for width in self.widths}
                     smallest.append(Candidate(shape | {MLP: min(counts)}, min(counts.values())))
                     if width := next((width for width, count in counts.items() if count <= budget), None):
-                        fitting.append(Candidate(shape | {MLP: width}, counts[width], self.layers))
+                        fitting.append(Candidate(shape | {MLP: width}, counts[width]))
         if not smallest:
             raise self._refusal()
         if not fitting:
@@ -187,9 +187,6 @@ class Shapes:
         except Exception as error:  # config validation raises classes of its own
             return f"transformers refuses it ({first_line(error.__cause__ or error)})"
         return None
-
-    def _candidate(self, shape: dict[str, int]) -> Candidate:
-        return Candidate(shape, self.structure.count(shape), self.layers)
 
     def _least_share(self, candidate: Candidate) -> float:
         free = self.full.keys() - self.fixed.keys()

@@ -135,7 +135,7 @@ class Narrowing:
     """Narrows one block. If it has observed the original at work, it refits the block's readers and norms too."""
 
     def __init__(self, width: Width, original: nn.Module) -> None:
-        self.width, self.original, self.branches = width, original, width.structure.tower.branches
+        self.width, self.branches = width, width.structure.tower.branches
         names = (name for b in self.branches for name in (b.entry, b.readers[0], b.closing_norm) if name)
         self.sites = [Site(name, "input") for name in names]
         self.readings = [Reading(width, b.norm and original.get_submodule(b.norm)) for b in self.branches]
