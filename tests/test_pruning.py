@@ -233,3 +233,9 @@ def test_calibration_depends_neither_on_the_size_of_a_pass_nor_on_where_activati
     _, others, spilled = run_method(model, TASK.batches(samples, replace(CPU, pass_tokens=64)), batches, room=20_000)
     assert indices == others != {}
     torch.testing.assert_close(tensors, spilled, rtol=1e-3, atol=1e-4)
+
+
+def test_the_stream_is_narrowed_without_a_trial_when_no_sample_can_be_held_out(source, tmp_path):
+    (tmp_path / "a.txt").write_text("The cat sleeps in the garden.")
+    result = paredown.prune(source, hidden_size=16, data=tmp_path / "a.txt", **QUICK | {"own_tokens": 0})
+    assert (result.model.config.hidden_size, result.record["trials"]) == (16, [])

@@ -119,7 +119,7 @@ class Pruning:
         entries = [(design, ways[0]) for design, ways in zip(designs, widths, strict=True)]
         if len(entries) == 1 < len(candidates) and options.prefer == "quality":
             self.progress.say(f"The best of {len(candidates)} shapes is chosen by its estimate, without trials")
-        if not samples or len(entries) == len(widths[0]) == 1:
+        if not (samples and self.held_out) or len(entries) == len(widths[0]) == 1:
             return entries[0]
         with self.progress.stage("Trying shapes", (len(entries) + 1) * self.structure.shape[LAYERS]) as advance:
             results = [self._try(*entry, samples, advance) for entry in entries]
