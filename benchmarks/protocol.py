@@ -126,3 +126,11 @@ def decode_speeds(models: list, prompt: torch.Tensor, tokens: int = 24, repeats:
 
     _warm_up, *rounds = ([decode(model) for model in models] for _ in range(1 + repeats))
     return [statistics.median(speeds) for speeds in zip(*rounds, strict=True)]
+
+
+def peak_memory() -> int:
+    """Bytes: of the GPU where there is one, else this process's peak resident size, mapped files included."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_reserved()
+    status = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

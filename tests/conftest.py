@@ -1,6 +1,8 @@
 import pytest
 import toys
 
+import paredown
+
 
 @pytest.fixture(scope="session")
 def tokenizer():
@@ -18,3 +20,9 @@ def data(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "animals.txt"
     path.write_text("\n".join(toys.sentences(3000, seed=1)))
     return path
+
+
+@pytest.fixture(scope="session")
+def pruned(source, data, tmp_path_factory):
+    output = tmp_path_factory.mktemp("pruned")
+    return paredown.prune(source, keep="40%", data=data, effort="fast", output=output, **toys.QUICK)

@@ -19,7 +19,6 @@ from paredown.data.prompts import OPENINGS, QUESTIONS, languages, seeds
 from paredown.data.reading import Reading, read
 from paredown.data.samples import Encoder, count_tokens, take
 from paredown.data.writing import write
-from paredown.tasks.language import collate
 
 TEXTS = ['One, "quoted".', "Zwei Bären\nin two lines", "三"]
 CHAT = (("user", "Hi\n\nthere"), ("assistant", "Hello"))
@@ -106,7 +105,7 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch):
         return {"train": itertools.repeat({"text": "x" * 1_000_000}), "validation": [{"text": "held out"}]}
 
     monkeypatch.setattr("datasets.load_dataset", load_dataset)
-    assert "only the first" in read("owner/corpus:en", None).notes[-1]
+    assert "only the first" in read("owner/corpus:en:train", None, held_out=True).notes[-1]
     assert read("owner/corpus", None, held_out=True).documents == ["held out"]
     assert calls == [("owner/corpus", "en", True), ("owner/corpus", None, True)]
 
@@ -115,22 +114,22 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch):
 def test_only_answers_and_their_end_tokens_count_though_the_end_token_pads(template):
     tokenizer = toys.make_tokenizer(template=template)
     chats = [(("user", prompt), ("assistant", answer)) for prompt, answer in [("a b", "X"), ("a b c d e f g", "Y")]]
-    batch = collate(Encoder(tokenizer, 128).encode(chats), CPU)
+    batch = toys.TASK.batches(Encoder(tokenizer, 128).encode(chats), CPU)[0]
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
-    assert tokenizer.convert_ids_to_tokens(batch.labels) == ["X", "<|end|>", "Y", "<|end|>"]
+    assert tokenizer.convert_ids_to_tokens(batch.labels) == ["Y", "<|end|>", "X", "<|end|>"]
     assert tokenizer.decode(batch.inputs["input_ids"][batch.scored]) == "\nX\nY"
 
 
 def test_every_answer_of_a_long_chat_counts(tokenizer):
     chat = (("system", "s"), ("user", "X"), ("assistant", "X"), ("user", "Y"), ("assistant", "assistant"))
-    batch = collate(Encoder(tokenizer, 128).encode([chat]), CPU)
+    batch = toys.TASK.batches(Encoder(tokenizer, 128).encode([chat]), CPU)[0]
     assert tokenizer.decode(batch.labels) == "X<|end|>assistant<|end|>"
 
 
 def test_a_chat_whose_answer_is_cut_off_is_skipped_and_counted(tokenizer):
     encoder, long = Encoder(tokenizer, 48), (("user", "word " * 99), ("assistant", "a"))
     assert len(encoder.encode([long, CHAT, long])) == 1
-    assert encoder.skipped == 2
+    assert encoder.skipped == 1, "however often it is read"
     with pytest.raises(ParedownError, match="--seq-len 48"):
         divide([Reading("chats", [long], [])], [], encoder, 100, 100, seed=0)
 
@@ -176,7 +175,7 @@ def test_every_sample_and_prompt_has_exactly_one_start_token():
     for ids in [*(sample.ids for sample in samples), encoder.prompt("The"), encoder.prompt(CHAT[:1])]:
         assert (ids[0], ids.count(tokenizer.bos_token_id)) == (tokenizer.bos_token_id, 1)
     assert max(map(len, samples)) == 40
-    assert tokenizer.decode(collate(samples[-1:], CPU).labels).strip() == "Hello</s>"
+    assert tokenizer.decode(toys.TASK.batches(samples[-1:], CPU)[0].labels).strip() == "Hello</s>"
 
 
 def test_text_without_line_breaks_or_spaces_is_divided_without_loss(tokenizer):
@@ -190,7 +189,7 @@ def test_text_without_line_breaks_or_spaces_is_divided_without_loss(tokenizer):
 def test_a_sixth_of_training_is_the_models_own_text(tokenizer, data):
     corpus = divide([read(str(data), None)], [], Encoder(tokenizer, 64), 200, 200, seed=0)
     corpus.own = toys.random_samples([30] * 20)
-    stream = take(corpus.endless(random.Random(0)), 100_000)
+    stream = take(filter(None, corpus.endless(0)), 100_000)
     assert count_tokens(s for s in stream if s in corpus.own) == pytest.approx(100_000 / 6, rel=0.01)
 
 

@@ -65,8 +65,8 @@ def test_an_interrupted_job_keeps_its_finished_stage_and_a_rerun_leaves_it(sourc
         patch.setattr("paredown.distillation.recovery.fit", failing(KeyboardInterrupt()))
         with pytest.raises(KeyboardInterrupt) as caught:
             paredown.compress(source, **options)
-    (kept,) = tmp_path.glob("out.work/*/*")
-    assert str(kept) in caught.value.__notes__[0]
+    (kept,) = tmp_path.glob("out.work/*/pruned")
+    assert str(kept) in caught.value.__notes__[-1]
     assert not (tmp_path / "out").exists()
     parameters = paredown.compress(source, **options).model.num_parameters()
     assert AutoModelForCausalLM.from_pretrained(kept).num_parameters() == parameters
@@ -78,7 +78,7 @@ def test_a_folder_that_is_taken_during_the_run_is_not_replaced(prune, tmp_path, 
         (tmp_path / "out" / "theirs").touch()
         return []
 
-    monkeypatch.setattr("paredown.commands.job.sample_answers", take_it)
+    monkeypatch.setattr("paredown.commands.measuring.sample_answers", take_it)
     monkeypatch.setattr("paredown.commands.record.render_page", str)
     with pytest.raises(ParedownError, match="already exists"):
         prune(keep="75%")
@@ -87,7 +87,7 @@ def test_a_folder_that_is_taken_during_the_run_is_not_replaced(prune, tmp_path, 
 
 
 def test_the_model_is_delivered_though_evaluation_fails(prune, tmp_path, monkeypatch):
-    monkeypatch.setattr("paredown.commands.job.Exam.score", failing(RuntimeError("out of memory")))
+    monkeypatch.setattr("paredown.commands.measuring.Exam.score", failing(RuntimeError("out of memory")))
     prune(keep="75%")
     assert (tmp_path / "out" / "model.safetensors").exists()
     assert "Evaluation failed, so figures are missing: out of memory" in (tmp_path / "out" / "report.html").read_text()

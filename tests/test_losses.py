@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import paredown
-from paredown.losses import divergence, draw, output_loss
+from paredown.losses import cross_entropy, divergence, draw
 
 TEACHER, STUDENT = [0.7, 0.2, 0.1], [0.2, 0.3, 0.5]
 
@@ -28,7 +28,7 @@ def by_hand(name, temperature, beta):
 @pytest.mark.parametrize(("name", "beta"), [("forward_kl", 0.5), ("reverse_kl", 0.5), ("jsd", 0.5), ("jsd", 0.1)])
 def test_divergences_match_their_formulas(name, beta, temperature):
     student, teacher = torch.tensor([STUDENT]).log() + 3, torch.tensor([TEACHER]).log() - 1
-    found = divergence(student, teacher, name, temperature, beta).item()
+    found = divergence(student, teacher, name, temperature, beta)[0].item()
     assert found == pytest.approx(by_hand(name, temperature, beta), rel=1e-5)
 
 
@@ -38,32 +38,26 @@ def test_a_mixture_that_would_give_no_loss_is_refused(beta):
         paredown.distill("student", teacher="teacher", loss="jsd", jsd_beta=beta)
 
 
-@pytest.mark.parametrize("name", ["forward_kl", "reverse_kl", "jsd"])
-def test_the_chunked_loss_and_its_gradient_equal_the_plain_formula(name):
+@pytest.mark.parametrize("name", ["forward_kl", "reverse_kl", "jsd", "cross_entropy"])
+def test_closed_form_gradients_equal_finite_differences(name):
     torch.manual_seed(0)
-    features = torch.randn(300, 8, dtype=torch.float64, requires_grad=True)
-    weight, teacher, seen = torch.randn(8, 9000).double(), torch.randn(300, 9000).double(), []
+    student, teacher, direction = 3 * torch.randn(3, 4, 50, dtype=torch.float64)
 
-    def head(rows):
-        seen.append(len(rows))
-        return 5 * torch.tanh(rows @ weight / 5)  # a soft cap, as some families have
+    def loss(logits):
+        if name == "cross_entropy":
+            return cross_entropy(logits, torch.tensor([3, -1, 49, 50]))
+        return divergence(logits, teacher, name, temperature=1.7, beta=0.3)
 
-    def loss_for(rows):
-        return lambda logits, at: divergence(logits, teacher[rows][at], name, 2)
-
-    chunked = 0.3 * output_loss(features, head, loss_for)
-    assert max(seen) < sum(seen) == 300
-    plain = 0.3 * divergence(head(features), teacher, name, 2).sum()
-    torch.testing.assert_close(chunked, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, features) for loss in (chunked, plain)))
+    slope = (loss(student + 1e-6 * direction)[0] - loss(student - 1e-6 * direction)[0]) / 2e-6
+    torch.testing.assert_close((loss(student)[1] * direction).sum(1), slope)
 
 
 def test_nearly_equal_half_precision_logits_give_a_small_true_divergence():
     torch.manual_seed(0)
     teacher = (5 * torch.randn(64, 5000)).bfloat16()
     student = (teacher.float() + 0.05 * torch.randn(64, 5000)).bfloat16()
-    exact = divergence(student.double(), teacher.double())
-    torch.testing.assert_close(divergence(student, teacher).double(), exact, atol=1e-5, rtol=0.01)
+    exact = divergence(student.double(), teacher.double())[0]
+    torch.testing.assert_close(divergence(student, teacher)[0].double(), exact, atol=1e-5, rtol=0.01)
 
 
 def test_draws_follow_their_weights():

@@ -139,7 +139,7 @@ def test_a_mistake_in_any_step_is_found_before_the_first_runs(source, data, here
 
 
 def test_a_finished_step_outlives_a_failure_of_the_next(source, data, here, monkeypatch):
-    monkeypatch.delattr("paredown.commands.job.recover")
+    monkeypatch.delattr("paredown.distillation.recovery.fit")
     file = recipe_file(here, [{"prune": {"num_hidden_layers": 2}}, "distill"], options=QUICK)
     with pytest.raises(NameError) as caught:
         paredown.run(file, model=source, data=data, output="out")

@@ -1,67 +1,29 @@
-import itertools
-import math
-import time
+"""`distill` and `finetune` from end to end: the kinds of student, and the ways of fitting into memory."""
 
+import json
+import shlex
+import shutil
+
+import families
 import pytest
 import torch
 import toys
-from toys import CPU, QUICK, TASK
+from safetensors.torch import load_file
+from toys import CPU, QUICK
 from transformers import AutoModelForCausalLM
 
 import paredown
-from paredown.data.samples import Sample
-from paredown.distillation.objective import Distillation
-from paredown.distillation.steering import shifts
-from paredown.options import DistillOptions
-from paredown.tasks import Batch
-from paredown.tasks.language import collate
-from paredown.training.fit import fit, learning_share
-from paredown.training.objective import Objective, Phase
+from paredown import cli
+from paredown.checkpoint.pairs import in_vocabulary_of, plan_between
+from paredown.checkpoint.source import Source
+from paredown.distillation import recovery
+from paredown.distillation.features import Matching
+
+SHORT = QUICK | {"steps": 20, "batch_tokens": 512, "learning_rate": 2e-3}
 
 
-class PlainDescent(Distillation):
-    """Adam would hide a gradient's scale."""
-
-    keeps = "last"
-
-    def phases(self):
-        return [Phase("student", self.trained, 1.0, torch.optim.SGD)]
-
-
-def one_step(batches):
-    student = toys.make_llama(seed=1, initializer_range=0.02)
-    working = CPU.place(student, [name for name, _ in student.named_parameters() if "layers" in name])
-    teacher = CPU.place(toys.make_llama(initializer_range=0.02))
-    history = fit(PlainDescent(working, teacher, TASK, toys.VOCAB, DistillOptions()), iter([batches]), [], 1, CPU.dtype)
-    moves = [after - before for after, before in zip(working.parameters(), student.parameters(), strict=True)]
-    move = torch.cat([move.flatten() for move in moves]).detach()
-    assert 0 < move.norm() < 0.99 * learning_share(1, 1), "a clipped gradient would hide its scale too"
-    return torch.tensor(history.losses[0]["forward_kl"]), move
-
-
-def test_splitting_a_batch_changes_neither_loss_nor_gradient():
-    samples = toys.random_samples([4, 31])
-    whole = one_step([collate(samples, CPU)])
-    torch.testing.assert_close(one_step([collate([sample], CPU) for sample in samples]), whole, atol=1e-6, rtol=1e-3)
-
-
-def test_padding_changes_neither_loss_nor_gradient():
-    batch = collate(toys.random_samples([4, 31]), CPU)
-    ids, real, scored = (
-        torch.nn.functional.pad(x, (0, 50)) for x in (batch.inputs["input_ids"], batch.real, batch.scored)
-    )
-    padded = Batch({"input_ids": ids}, real, scored, batch.labels)
-    torch.testing.assert_close(one_step([padded]), one_step([batch]), atol=1e-6, rtol=1e-3)
-
-
-def test_steering_shifts_repeats_and_the_end_in_the_models_own_answers_only():
-    ids, scored = (5, 6, 7, 5, 6, 7, 5, 6, 9, 0), (False,) * 3 + (True,) * 7
-    found = shifts([Sample(ids, scored), Sample(ids, scored, own_chat=True)], ends={0}, strength=0.5)
-    logits = torch.cat([found.apply(torch.zeros(7, 10), slice(start, start + 7)) for start in (0, 7)])
-    expected = torch.zeros(14, 10)
-    expected[8:, 0] = 1.25  # an answer may not end before it has begun
-    expected[12, 7] = -2  # after the answer's second "5 6"; the prompt's does not count
-    assert torch.equal(logits, expected)
+def kl_before_and_after(result):
+    return [model["quality"]["animals.txt"]["kl"] for model in result.record["models"][1:3]]
 
 
 def test_steering_makes_a_damaged_student_end_its_answers_sooner(tokenizer):
@@ -76,81 +38,6 @@ def test_steering_makes_a_damaged_student_end_its_answers_sooner(tokenizer):
 
 def test_a_student_that_equals_its_teacher_is_not_steered(source):
     assert paredown.distill(source, teacher=source, steps=1, **QUICK).record["training"]["anti_loop"] == 0
-
-
-class Quadratic(Objective):
-    """Each phase pulls its own number towards the batch."""
-
-    def __init__(self, learning_rate=0.1):
-        super().__init__()
-        self.numbers = torch.nn.ParameterDict({name: torch.nn.Parameter(torch.ones(())) for name in ("a", "b")})
-        self.learning_rate, self.finished = learning_rate, []
-
-    def phases(self):
-        return [Phase(name, [number], self.learning_rate) for name, number in self.numbers.items()]
-
-    def counts(self, batch):
-        return {"a": 1, "b": 1}
-
-    def forward(self, batch, phase):
-        return {name: (number.float() - batch) ** 2 for name, number in self.numbers.items() if phase in (name, None)}
-
-    def after_step(self, step, steps):
-        self.finished.append(step)
-
-
-def test_every_phase_is_trained():
-    objective = Quadratic()
-    history = fit(objective, itertools.repeat([2.0]), [2.0], 60, torch.float32)
-    assert [number.item() for number in objective.numbers.values()] == pytest.approx([2, 2], abs=0.1)
-    assert objective.finished == list(range(1, 61))
-    assert history.losses[0] == {"a": 1, "b": 1}
-
-
-def test_updates_too_small_for_bf16_still_add_up():
-    objective = Quadratic(learning_rate=1e-3)  # bf16 steps by 0.008 above 1
-    fit(objective, itertools.repeat([2.0]), [2.0], 100, torch.bfloat16)
-    assert objective.numbers["a"].dtype == torch.float32
-    assert objective.numbers["a"].item() == pytest.approx(1.05, abs=0.01)
-
-
-def test_the_best_step_is_kept_when_training_overshoots():
-    objective = Quadratic()
-    history = fit(objective, itertools.repeat([9.0]), [2.0], 40, torch.float32)
-    assert 0 < history.kept_step < 40
-    assert sum(objective(2.0, None).values()).item() == pytest.approx(min(loss for _, loss in history.validation))
-
-
-@pytest.mark.parametrize("keeps", ["best", "last"])
-def test_a_loss_that_is_not_finite_stops_training_and_never_reaches_the_weights(keeps):
-    objective = Quadratic()
-    objective.keeps = keeps
-    history = fit(objective, iter([[2.0]] * 12 + [[math.nan]]), [2.0], 40, torch.float32)
-    assert "step 13" in history.stopped
-    assert 1 < objective.numbers["a"].item() < 2.5
-
-
-def test_a_time_becomes_a_step_count_that_repeats_the_run(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-
-    def a_second_each():
-        while True:
-            now[0] += 1
-            yield [2.0]
-
-    timed, counted = Quadratic(), Quadratic()
-    history = fit(timed, a_second_each(), [2.0], 10_000, torch.float32, deadline=100)
-    assert 90 <= history.steps == len(history.losses) <= 100
-    fit(counted, a_second_each(), [2.0], history.steps, torch.float32)
-    assert toys.same_weights(timed, counted)
-
-
-@pytest.fixture(scope="module")
-def pruned(source, data, tmp_path_factory):
-    return paredown.prune(
-        source, keep="40%", data=data, effort="fast", output=tmp_path_factory.mktemp("pruned"), **QUICK
-    )
 
 
 @pytest.mark.parametrize("loss", ["forward_kl", "reverse_kl", "jsd"])
@@ -175,20 +62,133 @@ def test_a_teacher_with_a_padded_head_teaches_the_real_tokens_only(source, token
     assert result.record["training"]["history"]["validation"][0][1] == pytest.approx(0, abs=1e-6)
 
 
-def test_a_teacher_with_another_tokenizer_is_refused(source, tmp_path):
+def test_a_teacher_with_another_tokenizer_teaches_through_its_text_alone(source, tmp_path):
     other = toys.save(toys.make_llama(), toys.make_tokenizer(seed=5), tmp_path)
-    with pytest.raises(paredown.ParedownError, match="different tokenizers"):
+    with pytest.raises(paredown.ParedownError, match=r"different tokenizers.*--soft-weight 0 --hard-weight 1"):
         paredown.distill(other, teacher=source)
     with pytest.raises(paredown.ParedownError, match="different tokenizers"):
         paredown.distill(toys.make_llama(), tokenizer=toys.make_tokenizer(seed=5), teacher=source)
+    result = paredown.distill(other, teacher=source, soft_weight=0, hard_weight=1, **SHORT | {"own_tokens": "6k"})
+    text = result.tokenizer("\n".join(toys.sentences(4)), return_tensors="pt")["input_ids"]
+    before, after = (model(text, labels=text).loss for model in (paredown.load(other), result.model))
+    assert after < 0.9 * before
 
 
-@pytest.mark.parametrize(("bound", "tokens"), [({"tokens": "10k"}, 10_240), ({"steps": 3, "batch_tokens": 512}, 1536)])
-def test_training_has_the_length_asked_for(pruned, source, data, bound, tokens):
+@pytest.mark.parametrize(("bound", "least"), [({"tokens": "10k"}, 10_000), ({"steps": 3, "batch_tokens": 512}, 1400)])
+def test_training_has_the_length_asked_for(pruned, source, data, bound, least):
     training = paredown.distill(pruned, teacher=source, data=data, **bound, **QUICK).record["training"]
-    assert training["tokens"] == pytest.approx(tokens, abs=bound.get("batch_tokens", 1024) / 2)
+    assert least <= training["tokens"] <= 1.1 * least
 
 
-def test_an_epoch_is_one_pass(pruned, source, data):
-    record = paredown.distill(pruned, teacher=source, data=data, epochs=1, **QUICK | {"own_tokens": 0}).record
-    assert record["training"]["tokens"] == pytest.approx(record["data"]["user"]["tokens"], abs=1536)
+def test_a_trimmed_student_is_taught_the_teachers_own_logits_for_its_tokens(source, tokenizer, data):
+    small = paredown.prune(source, keep="40%", vocab_size=288, data=data, effort="fast", **QUICK)
+    kept, student = torch.tensor(small.record["plan"]["indices"]["vocab"]), Source(small)
+    ids = student.tokenizer(toys.sentences(1)[0], return_tensors="pt")["input_ids"]
+    with in_vocabulary_of(student, Source(source)).placed(CPU) as teacher:
+        torch.testing.assert_close(teacher(ids).logits, paredown.load(source)(kept[ids]).logits[..., kept])
+    result = paredown.distill(small, teacher=source, data=data, **SHORT)
+    before, after = kl_before_and_after(result)
+    assert after < 0.9 * before and result.model.config.vocab_size == len(result.tokenizer) == 288
+
+
+@pytest.mark.parametrize("given", ["file", "folder", "object"])
+def test_a_bare_config_becomes_a_student(given, source, data, tmp_path):
+    config = toys.make_llama(
+        num_hidden_layers=1, hidden_size=48, tie_word_embeddings=False, initializer_range=0.02
+    ).config
+    config.save_pretrained(tmp_path / "bare")
+    student = {"file": shutil.copy(tmp_path / "bare" / "config.json", tmp_path / "small.json"), "object": config}
+    options = SHORT | {"learning_rate": None, "steps": 60, "output": tmp_path / "out"}
+    result = paredown.distill(student.get(given, tmp_path / "bare"), teacher=source, data=data, **options)
+    before, after = kl_before_and_after(result)
+    assert after < 0.4 * before and result.record["training"]["setup"]["embeddings"]
+    assert paredown.generate(tmp_path / "out", "The cat", raw=True, max_new_tokens=3)
+
+
+def test_a_folder_that_has_only_lost_its_weights_is_no_bare_config(source, tmp_path):
+    shutil.copytree(source, tmp_path / "broken", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(paredown.ParedownError, match="there is no model"):
+        paredown.distill(tmp_path / "broken", teacher=source, **SHORT)
+
+
+def test_projections_start_from_the_plan_are_trained_and_are_not_exported(source, data, tmp_path, monkeypatch):
+    made = []
+    monkeypatch.setattr(recovery, "Matching", lambda *args: made.append((Matching(*args), args[2])) or made[0][0])
+    shape = {"hidden_size": 24, "num_attention_heads": 2, "keep_layers": "0,1,3", "for_": "transformers"}
+    small = paredown.prune(source, data=data, effort="fast", output=tmp_path / "small", **shape, **QUICK)
+    options = SHORT | {"hidden_weight": 1, "attention_weight": 1, "hard_weight": 0.1, "output": tmp_path / "out"}
+    result = paredown.distill(small, teacher=source, data=data, **options)
+    ((matching, pairing),) = made
+    assert pairing.blocks == [0, 1, 3] and len(matching.projections) == 3
+    torch.testing.assert_close(pairing.projection.T @ pairing.projection, torch.eye(24), atol=1e-3, rtol=0)
+    assert not any(torch.equal(projection, pairing.projection) for projection in matching.projections)
+    assert (
+        load_file(tmp_path / "out/model.safetensors").keys() == load_file(tmp_path / "small/model.safetensors").keys()
+    )
+    first, *_, last = result.record["training"]["history"]["losses"]
+    assert list(first) == ["forward_kl", "cross_entropy", "hidden_mse", "attention"]
+    assert all(last[name] < first[name] for name in ("forward_kl", "hidden_mse", "attention"))
+    assert plan_between(Source(result), Source(source)).layers == {"text": [0, 1, 3]}, "for a later stage"
+    assert plan_between(Source(result), Source(small)) is None
+
+
+def test_hints_alone_train_the_blocks_up_to_the_middle(source, tokenizer, data):
+    student = toys.make_llama(seed=1, hidden_size=16)
+    options = SHORT | {
+        "tokenizer": tokenizer,
+        "data": data,
+        "soft_weight": 0,
+        "hidden_weight": 1,
+        "hidden_loss": "hint",
+    }
+    after = paredown.distill(student, teacher=source, **options).model
+    same = [toys.same_weights(a, b) for a, b in zip(student.model.layers, after.model.layers, strict=True)]
+    assert same == [False, False, True, True]
+
+
+@pytest.mark.parametrize("name", ["llama, with biases", "gpt2", "phi3", "distilbert"])
+def test_adapters_are_merged_into_the_model_that_was_validated(name, tokenizer, data):
+    student, teacher = families.make(name, initializer_range=0.05), families.make(name, initializer_range=0.2)
+    options = SHORT | {"teacher": teacher, "tokenizer": tokenizer, "data": data, "own_tokens": 0, "lora": 2}
+    result = paredown.distill(student, **options)
+    changes = [after - before for before, after in zip(student.parameters(), result.model.parameters(), strict=True)]
+    assert {int(torch.linalg.matrix_rank(change, atol=1e-5)) for change in changes if change.ndim == 2} == {0, 2}
+    again = paredown.distill(result, **options | {"steps": 1})
+    losses = [dict(each.record["training"]["history"]["validation"]) for each in (result, again)]
+    assert losses[1][0] == pytest.approx(min(losses[0].values()), rel=1e-3) and losses[1][0] < losses[0][0]
+
+
+def test_ever_less_memory_brings_ever_more_savings_and_at_last_a_clear_refusal(tokenizer, data):
+    model = toys.make_llama(num_hidden_layers=24, hidden_size=64, intermediate_size=256)
+    options = SHORT | {"teacher": model, "tokenizer": tokenizer, "data": data, "steps": 1, "own_tokens": 0}
+    setups = []
+    for limit in (None, 100, 42, 20):
+        record = paredown.distill(model, max_memory=limit and f"{limit}MB", **options).record
+        setups.append(record["training"]["setup"])
+        assert setups[-1]["memory"] < 1e6 * (limit or 1e3) and "quality" in record["models"][-1]
+    assert setups[1]["pass_tokens"] < setups[0]["pass_tokens"] and setups[2]["checkpointing"]
+    assert [bool(setup["lora"]) for setup in setups] == [False, False, False, True] and setups[3]["paged_teacher"]
+    with pytest.raises(paredown.ParedownError, match=r"Training needs about \d+.* MB of memory"):
+        paredown.distill(model, max_memory="20MB", lora=0, **options)
+
+
+def test_the_command_for_a_loss_that_was_still_falling_goes_on(pruned, source, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    teacher, text = (shutil.copytree(source, "teacher"), shutil.copy(data, data.name))
+    first = paredown.distill(pruned, teacher=teacher, data=text, output="out", **SHORT | {"steps": 6})
+    (note,) = (note for note in first.record["notes"] if "still falling" in note)
+    assert "still falling" in (tmp_path / "out" / "report.html").read_text()
+    cli.main(shlex.split(note.partition("To go on: paredown ")[2]))
+    models = json.loads((tmp_path / "out-more" / "paredown.json").read_text())["models"]
+    assert models[-1]["quality"]["animals.txt"]["kl"] < kl_before_and_after(first)[1]
+
+
+def test_tensorboard_gets_each_loss_apart(pruned, source, data, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result = paredown.distill(pruned, teacher=source, data=data, hard_weight=0.5, tensorboard=tmp_path, **SHORT)
+    events, history = EventAccumulator(str(tmp_path)).Reload(), result.record["training"]["history"]
+    for name in ("forward_kl", "cross_entropy"):
+        expected = [losses[name] for losses in history["losses"]]
+        assert [event.value for event in events.Scalars(f"training/{name}")] == pytest.approx(expected)
+    assert [event.step for event in events.Scalars("validation/loss")] == [step for step, _ in history["validation"]]

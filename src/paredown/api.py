@@ -46,7 +46,7 @@ def prune(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
 
 
 def distill(student: Any, *, teacher: Any, tokenizer: Any = None, **options: Any) -> Result:
-    """Train a student on the predictions of a teacher with the same tokenizer.
+    """Train a student on a teacher's predictions. The student may also be a config, for a model of random weights.
 
     result = paredown.distill("small", teacher="large", tokens="2M", output="better")
     """
@@ -131,9 +131,13 @@ def generate(
 
 
 def _run_job(command: str, original: Any, student: Any, tokenizer: Any, options: JobOptions) -> Result:
+    from paredown.checkpoint.pairs import fresh_student, is_bare
     from paredown.commands.job import Job
 
     with _running():
+        if is_bare(student):
+            teacher = _source(original, tokenizer)
+            return Job(command, teacher, fresh_student(student, teacher, options.seed), options).run()
         source, *students = _sources([original] if student is None else [original, student], tokenizer)
         return Job(command, source, students[0] if students else None, options).run()
 
@@ -162,7 +166,7 @@ def _running() -> Iterator[None]:
         with tuned():
             yield
     except OutOfMemoryError as error:
-        explained = ParedownError("The device ran out of memory. Free it, or lower --seq-len or --calibration-tokens.")
+        explained = ParedownError("The device ran out of memory. Free it, or plan for less with --max-memory.")
         explained.__notes__ = getattr(error, "__notes__", [])
         raise explained from error
     finally:

@@ -27,6 +27,7 @@ from paredown.report.terminal import printable, show_inspection, show_results
 from paredown.version import __version__
 
 Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
+Student = Annotated[str, arg(metavar="STUDENT", help="A hub name, a folder, or a config file for a new model.")]
 T = TypeVar("T")
 Flags = Annotated[T, arg(name="")]  # its fields become flags, with no prefix
 Json = Annotated[bool, arg(help="Print the result as JSON.")]
@@ -42,8 +43,8 @@ def prune(model: Model, /, options: Flags[PruneOptions], json: Json = False) -> 
     _job(api.prune, model, options, json)
 
 
-def distill(student: Model, /, teacher: Model, options: Flags[DistillOptions], json: Json = False) -> None:
-    """Train a student on the predictions of a teacher with the same tokenizer."""
+def distill(student: Student, /, teacher: Model, options: Flags[DistillOptions], json: Json = False) -> None:
+    """Train a student on a teacher's predictions."""
     _job(api.distill, student, options, json, teacher=teacher)
 
 
@@ -88,7 +89,7 @@ def run(
         print(printable(f"Copied to {recipes.copy(recipe, options.output)}."))
     else:
         settings = recipes.read_settings(options.set) | {
-            name: True for name in ("overwrite", "quiet") if getattr(options, name)
+            name: True for name in ("overwrite", "quiet", "resume") if getattr(options, name)
         }
         given = {"model": options.model, "data": options.data, "output": options.output}
         result = api.run(recipe, **settings | {name: value for name, value in given.items() if value})
@@ -125,6 +126,10 @@ def _job(verb: Callable[..., Any], model: str, options: JobOptions, json: bool, 
 
 
 def _finish(result: Any, output: str, json: bool) -> None:
+    from paredown.processes import join_team
+
+    if not join_team().is_chief:
+        return
     _show(result.record, show_results, json)
     if not json:
         print(printable(f"Saved to {output}. The report is {output.rstrip('/')}/report.html."))

@@ -1,7 +1,6 @@
 """Where the work runs, in which precision, and roughly how fast."""
 
 import copy
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from paredown.errors import ParedownError
+from paredown.processes import ALONE, Team
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Hardware:
     pass_tokens: int  # the most tokens in one forward pass
     context: int = 2**31  # no row is padded beyond this: a model may have no further positions
     most_memory: int | None = None  # the user's limit
+    team: Team = ALONE
 
     def __str__(self) -> str:
         name = str(self.device)
@@ -26,44 +27,49 @@ class Hardware:
             name = torch.cuda.get_device_name(self.device)
         elif self.device.type == "cpu":
             name = f"CPU, {torch.get_num_threads()} threads"
-        return f"{name}, {dtype_name(self.dtype)}"
+        return f"{self.team.size} processes, each on " * (self.team.size > 1) + f"{name}, {dtype_name(self.dtype)}"
 
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
     def memory(self) -> int:
-        """Bytes that the device has in all."""
-        total = psutil.virtual_memory().total
+        """Bytes that the device has for this process."""
+        total = psutil.virtual_memory().total // self.team.local_size
         if self.device.type == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory
         return min(total, self.most_memory or total)
 
-    def place(self, module: nn.Module, trained: Collection[str] = ()) -> Any:
-        """A copy in eval mode on this device. Frozen tensors that need no conversion are shared with `module`.
+    def place(self, module: nn.Module) -> Any:
+        """A frozen copy in eval mode on this device. Tensors that need no conversion are shared with `module`.
 
-        The `trained` parameters are fresh fp32 tensors. Buffers keep their precision: rotary frequencies need it.
+        Buffers keep their precision: rotary frequencies need it.
         """
         copies: dict[int, Any] = {id(buffer): buffer.to(self.device, copy=True) for buffer in module.buffers()}
-        for name, parameter in module.named_parameters():
-            train = name in trained
-            data = parameter.detach().to(self.device, torch.float32 if train else self.dtype, copy=train)
-            copies[id(parameter)] = nn.Parameter(data, requires_grad=train)
+        for parameter in module.parameters():
+            copies[id(parameter)] = nn.Parameter(parameter.detach().to(self.device, self.dtype), requires_grad=False)
         return copy.deepcopy(module, copies).eval()
 
 
-def choose_hardware(device: str | None = None, dtype: str | None = None) -> Hardware:
+def choose_hardware(device: str | None = None, dtype: str | None = None, team: Team = ALONE) -> Hardware:
     """The GPU if there is one, and bf16 if the device has instructions for it."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         chosen = torch.device(device or accelerator or "cpu")
     except RuntimeError as error:
         raise ParedownError(f"--device {device} is not a device. Use cpu, cuda, cuda:1 or mps.") from error
+    if team.size > 1 and chosen.type != "cpu":
+        if chosen.type != "cuda" or chosen.index is not None or team.local_size > torch.cuda.device_count():
+            raise ParedownError(
+                f"{team.local_size} processes cannot share {chosen}. Start one for each CUDA GPU, and choose those "
+                "with CUDA_VISIBLE_DEVICES; or use --device cpu."
+            )
+        torch.cuda.set_device(chosen := torch.device("cuda", team.local_rank))
     present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
     if chosen.type != "cpu" and not present:
         raise ParedownError(f"--device {device} is not available to this build of torch. Leave it out, or use cpu.")
     dtype = dtype or ("bfloat16" if _has_bf16(chosen) else "float32")
-    return Hardware(chosen, getattr(torch, dtype), pass_tokens=1024 if chosen.type == "cpu" else 8192)
+    return Hardware(chosen, getattr(torch, dtype), pass_tokens=1024 if chosen.type == "cpu" else 8192, team=team)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

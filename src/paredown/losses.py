@@ -1,29 +1,19 @@
-"""Losses over a model's output distribution, computed without ever holding all logits."""
+"""Losses over a model's output distribution, with gradients in closed form, and without ever holding all logits."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-Head = Callable[[Tensor], Tensor]  # features (rows, hidden) -> logits (rows, classes)
-RowLoss = Callable[[Tensor, slice], Tensor]  # some rows, and which they are -> their losses
+# Some rows of logits, and which they are -> each term's sum over them, and the gradient of all terms together.
+RowLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
 
 def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
     """KL(teacher || student) for each row, from log-probabilities."""
     return (teacher.exp() * (teacher - student)).sum(-1)
-
-
-def reverse_kl(student: Tensor, teacher: Tensor) -> Tensor:
-    return forward_kl(teacher, student)
-
-
-def jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """beta KL(teacher || m) + (1 - beta) KL(student || m), where m = beta teacher + (1 - beta) student."""
-    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
-    return beta * forward_kl(mixture, teacher) + (1 - beta) * forward_kl(mixture, student)
 
 
 def log_probabilities(logits: Tensor, temperature: float = 1.0) -> Tensor:
@@ -34,12 +24,40 @@ def log_probabilities(logits: Tensor, temperature: float = 1.0) -> Tensor:
 
 def divergence(
     student_logits: Tensor, teacher_logits: Tensor, name: str = "forward_kl", temperature: float = 1, beta: float = 0.5
-) -> Tensor:
-    """The named divergence for each row, times temperature squared so that gradients keep their scale (Hinton)."""
-    student, teacher = log_probabilities(student_logits, temperature), log_probabilities(teacher_logits, temperature)
-    if name == "jsd":
-        return jsd(student, teacher, beta) * temperature**2
-    return {"forward_kl": forward_kl, "reverse_kl": reverse_kl}[name](student, teacher) * temperature**2
+) -> tuple[Tensor, Tensor]:
+    """The named divergence of each row, and its gradient by the student's logits.
+
+    It is multiplied by the temperature squared, so that gradients keep their scale (Hinton). p is the teacher's
+    distribution and q the student's. jsd is beta KL(p || m) + (1 - beta) KL(q || m), where m = beta p + (1 - beta) q.
+    """
+    log_q, log_p = log_probabilities(student_logits, temperature), log_probabilities(teacher_logits, temperature)
+    if name == "forward_kl":
+        p = log_p.exp()
+        value = log_p.sub_(log_q).mul_(p).sum(-1)
+        gradient = log_q.exp_().sub_(p)
+    elif name == "reverse_kl":
+        value, gradient = _student_kl(log_q, log_p)
+    else:  # the terms that pass through m add up to nothing
+        log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
+        value, gradient = _student_kl(log_q, log_m)
+        value, gradient = beta * forward_kl(log_m, log_p) + (1 - beta) * value, (1 - beta) * gradient
+    return (value, gradient) if temperature == 1 else (value * temperature**2, gradient.mul_(temperature))
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of each row, and its gradient. Both are zero where the label is not one of the classes."""
+    log_q = log_probabilities(logits)
+    known = ((labels >= 0) & (labels < logits.shape[1]))[:, None]
+    index = labels[:, None] * known
+    value = -(log_q.gather(1, index) * known)[:, 0]
+    return value, log_q.exp_().scatter_add_(1, index, log_q.new_full(index.shape, -1)).mul_(known)
+
+
+def _student_kl(log_q: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """KL(q || other), and its gradient q (log q - other - KL)."""
+    q, ratio = log_q.exp(), log_q - other
+    value = (q * ratio).sum(-1, keepdim=True)
+    return value[:, 0], ratio.sub_(value).mul_(q)
 
 
 def draw(weights: Tensor, generator: torch.Generator) -> Tensor:
@@ -49,9 +67,13 @@ def draw(weights: Tensor, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(edges, points)[:, 0].clamp(max=weights.shape[-1] - 1)
 
 
+def chunk_rows(is_cpu: bool) -> int:
+    """Enough for a fast matrix product, and few enough that their logits are cheap to hold."""
+    return 256 if is_cpu else 1024
+
+
 def chunks(rows: Tensor, size: int | None = None) -> Iterator[slice]:
-    """Row ranges that are long enough for a fast matrix product, and whose logits are still cheap to hold."""
-    size = size or (128 if rows.is_cpu else 1024)
+    size = size or chunk_rows(rows.is_cpu)
     return (slice(start, start + size) for start in range(0, len(rows), size))
 
 
@@ -60,36 +82,47 @@ def cached_rows(logits: Tensor) -> int:
     return max(2, (400_000 if logits.is_cpu else 2**25) // logits.shape[1])
 
 
-def output_loss(features: Tensor, head: Head, loss_for: Callable[[slice], RowLoss]) -> Tensor:
-    """The sum over rows of a loss on `head(features)`. The gradient reaches `features` only.
+def output_loss(
+    features: Tensor, head: nn.Module, loss_for: Callable[[slice], RowLoss], classes: int | None = None
+) -> Tensor:
+    """The terms of a loss on the first `classes` of `head(features)`, each summed over the rows.
 
-    `loss_for(rows)` gives the loss of one chunk, as a function of some of its logits and of their place in the chunk.
+    `loss_for(rows)` gives the loss of one chunk. The terms share one gradient, which the first of them carries: they
+    must all be added with the same weight.
     """
-
-    def chunk_loss(chunk: Tensor, rows: slice) -> Tensor:
-        logits = head(chunk)
-        return _ChunkedSum.apply(logits, loss_for(rows), cached_rows(logits), logits.requires_grad)
-
-    return _ChunkedSum.apply(features, chunk_loss, None, features.requires_grad and torch.is_grad_enabled())
+    weights = [weight for weight in head.parameters() if weight.requires_grad]
+    return _OutputLoss.apply(head, loss_for, classes, torch.is_grad_enabled(), features, *weights)
 
 
-class _ChunkedSum(torch.autograd.Function):
+class _OutputLoss(torch.autograd.Function):
     """Each chunk is differentiated at once, so what it allocates is freed before the next and never recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, loss: RowLoss, size: int | None, differentiate: bool) -> Tensor:
-        total = inputs.new_zeros((), dtype=torch.promote_types(inputs.dtype, torch.float32))
-        gradient = torch.empty_like(inputs)
-        for rows in chunks(inputs, size):
+    def forward(
+        ctx: Any, head: nn.Module, loss_for: Any, classes: int | None, differentiate: bool, *inputs: Tensor
+    ) -> Tensor:
+        (features, *weights), terms = inputs, []
+        gradient = torch.empty_like(features)
+        sums = [torch.zeros_like(w, dtype=torch.promote_types(w.dtype, torch.float32)) for w in weights * differentiate]
+        for rows in chunks(features):
             with torch.set_grad_enabled(differentiate):
-                chunk = inputs[rows].detach().requires_grad_(differentiate)
-                value = loss(chunk, rows).sum()
+                chunk = features[rows].detach().requires_grad_(differentiate)
+                logits = head(chunk)
+            loss = loss_for(rows)
+            # A linear head's backward pass does not read its output, so the gradient can take the logits' place.
+            slopes = logits.detach() if isinstance(head, nn.Linear) else logits.detach().clone()
+            slopes[:, classes or slopes.shape[1] :] = 0
+            for at in chunks(slopes, cached_rows(slopes)):
+                values, slopes[at, :classes] = loss(slopes[at, :classes], at)
+                terms.append(values)
             if differentiate:
-                gradient[rows] = torch.autograd.grad(value, chunk)[0]
-            total += value.detach()
-        ctx.save_for_backward(gradient)
-        return total
+                gradient[rows], *parts = torch.autograd.grad(logits, [chunk, *weights], slopes)
+                for total, part in zip(sums, parts, strict=True):
+                    total += part
+            del logits, slopes, loss
+        ctx.save_for_backward(gradient, *sums)
+        return torch.stack(terms).sum(0)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.saved_tensors[0] * upstream[0], None, None, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, None, *(gradient * upstream[0].flatten()[0] for gradient in ctx.saved_tensors)

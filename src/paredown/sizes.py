@@ -39,6 +39,13 @@ def parse_size(value: str | float) -> Size:
     )
 
 
+def parse_share(value: str | float, flag: str) -> float:
+    number, unit = _split(value)
+    if unit not in ("", "%") or number > (100 if unit else 1):
+        raise ParedownError(f"{flag} {value} is not a share. Give one such as 25% or 0.25.")
+    return float(number / 100 if unit else number)
+
+
 def parse_count(value: str | float, flag: str) -> int:
     number, unit = _split(value)
     if unit not in _COUNTS or number * _COUNTS[unit] < 1:

@@ -81,6 +81,10 @@ class Structure:
         blocks = [self.names(tower, block) for tower in self.family.towers for block in range(self.depth(tower))]
         return [[name] for name in self.names()] + blocks
 
+    def largest_group(self) -> int:
+        """Its parameters."""
+        return max(sum(math.prod(self.tensor_shape(name)) for name in group) for group in self.groups())
+
     def tensor_shape(self, name: str) -> tuple[int, ...]:
         weight = self.weights[name]
         own = self.uneven[weight.block] if self.uneven and weight.tower else {}

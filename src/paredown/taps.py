@@ -11,7 +11,7 @@ from torch import Tensor, nn
 @dataclass(frozen=True)
 class Site:
     module: str  # relative to the tapped module; "" is that module itself
-    side: Literal["input", "output"]
+    side: Literal["input", "output", "attention"]  # the last is an attention module's second output
 
 
 Tap = Callable[[Tensor], Tensor | None]  # a returned tensor replaces the activation
@@ -25,8 +25,10 @@ def tap(root: nn.Module, taps: Mapping[Site, Tap]) -> Iterator[None]:
             module = root.get_submodule(site.module)
             if site.side == "input":
                 stack.enter_context(module.register_forward_pre_hook(_on_first(function, position=0)))
-            else:
+            elif site.side == "output":
                 stack.enter_context(module.register_forward_hook(_on_first(function, position=1)))
+            else:
+                stack.enter_context(module.register_forward_hook(_on_second(function)))
         yield
 
 
@@ -90,5 +92,12 @@ def _on_first(function: Tap, position: int) -> Callable[..., Any]:
             return function(value)
         changed = function(value[0])
         return None if changed is None else (changed, *value[1:])
+
+    return hook
+
+
+def _on_second(function: Tap) -> Callable[..., None]:
+    def hook(_: nn.Module, __: Any, output: tuple[Tensor, Tensor]) -> None:
+        function(output[1])
 
     return hook

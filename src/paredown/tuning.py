@@ -55,8 +55,14 @@ def strip_attention(model: Any) -> Iterator[None]:
     Scores are rounded as in transformers' eager attention. Reported figures are never measured this way.
     """
     before = model.config._attn_implementation
-    if model.device.type == "cpu" and before == "sdpa":
-        model.set_attn_implementation("paredown_strips")
+    with attention(model, "paredown_strips" if model.device.type == "cpu" and before == "sdpa" else before):
+        yield
+
+
+@contextmanager
+def attention(model: Any, implementation: str) -> Iterator[None]:
+    before = model.config._attn_implementation
+    model.set_attn_implementation(implementation)
     try:
         yield
     finally:
@@ -67,7 +73,7 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     rows, heads, length, width = query.shape
-    plain = attention_mask is None and getattr(module, "is_causal", False) and not options.get("dropout")
+    plain = getattr(module, "is_causal", False) and not options.get("dropout")
     if not plain or length != key.shape[2] or length > _LONGEST:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     group = heads // key.shape[1]
@@ -79,11 +85,20 @@ def _attend(
     for start, strip in zip(range(0, length, _STRIP), query.split(_STRIP * group, 1), strict=True):
         end = min(start + _STRIP, length)  # later keys are hidden from the whole strip
         scores = strip @ key[:, :end].mT.contiguous()
-        scores.detach()[:, :, start:] += future[: strip.shape[1], : end - start]
+        if attention_mask is None:
+            scores.detach()[:, :, start:] += future[: strip.shape[1], : end - start]
+        else:
+            scores.detach().view(rows, -1, end - start, group, end).add_(attention_mask[:, :, start:end, None, :end])
         outputs.append(scores.softmax(-1) @ value[:, :end].contiguous())
     output = torch.cat(outputs, 1).view(rows, -1, length, group, width)
     return output.transpose(1, 2).reshape(rows, length, heads, width), None
 
 
+def _added_mask(dtype: torch.dtype, **options: Any) -> Tensor | None:
+    """Adding a mask is several times faster than filling by one."""
+    seen = sdpa_mask(**options)
+    return None if seen is None else torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+
+
 AttentionInterface.register("paredown_strips", _attend)
-AttentionMaskInterface.register("paredown_strips", sdpa_mask)
+AttentionMaskInterface.register("paredown_strips", _added_mask)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import TracebackType
 
 from paredown.errors import ParedownError
+from paredown.processes import ALONE, Team
 
 RECORD = "paredown.json"
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -19,17 +20,24 @@ class Delivery:
     """Builds the output in a private folder under DIR.work, and renames it into place.
 
     Creating one only checks DIR. After a failure, finished stages stay in DIR.work and all else is removed.
+    Of several processes, only the chief's writes anything.
     """
 
-    def __init__(self, output: str | None, overwrite: bool, inputs: Iterable[str]) -> None:
+    def __init__(self, output: str | None, overwrite: bool, inputs: Iterable[str], team: Team = ALONE) -> None:
+        self.team = team
         self.output = Path(output).expanduser().resolve() if output else None
         self.overwrite = overwrite
         self.finished: list[Path] = []
         if self.output:
             self._check_apart(self.output, inputs)
             self._check_free(self.output)
+        elif team.size > 1:
+            raise ParedownError("Several processes need an output folder that all of them can reach. Give output=.")
+        team.gather(None)  # so that the chief cannot deliver before all have found the place free
 
     def __enter__(self) -> "Delivery":
+        if not self.team.is_chief:
+            return self
         root = self.output.with_name(self.output.name + ".work") if self.output else None
         self.created = [folder for folder in (root, *root.parents) if not folder.exists()] if root else []
         try:
@@ -44,6 +52,8 @@ class Delivery:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if not self.team.is_chief:
+            return
         if error and self.output and self.finished:
             for folder in set(self.work.iterdir()) - set(self.finished):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -51,6 +61,21 @@ class Delivery:
         else:
             shutil.rmtree(self.work, ignore_errors=True)
             self._remove_created()
+
+    def adopt(self, work: Path) -> None:
+        """Go on in the folder of an earlier run. Whatever that holds is kept through a further failure."""
+        shutil.rmtree(self.work)
+        self.created.append(work.parent)
+        self.work, self.staging = work, work / "output"
+        self.finished += sorted(path for path in work.iterdir() if path.is_dir() and any(path.iterdir()))
+        self.staging.mkdir(exist_ok=True)
+
+    def follow(self) -> None:
+        """The chief names its folder, and the other processes, which wait here until then, take it."""
+        self.work = self.team.share(self.work if self.team.is_chief else None)
+        self.staging = self.work / "output"
+        if not all(self.team.gather(self.work.is_dir())):
+            raise ParedownError(f"Not all machines can see {self.work}. Put -o on a file system that they share.")
 
     def check_room(self, needed: int) -> None:
         if (free := shutil.disk_usage(self.work).free) < needed:

@@ -28,6 +28,12 @@ class Saved:
     source: Source  # its folder
     model: Any  # as a stock reload gives it; mapped from the files, so it takes no memory until it is used
 
+    @classmethod
+    def open(cls, folder: Any) -> "Saved":
+        """One that has been verified before."""
+        source = Source(folder)
+        return cls(source, source.model)
+
 
 class Writer:
     """Takes a model's tensors in any portions, and holds about `shard` bytes of them at most."""

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,16 +19,18 @@ from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from paredown.assembly import assemble, fill, skeleton
+from paredown.checkpoint.delivery import RECORD
 from paredown.checkpoint.layouts import LAYOUTS, Layout
 from paredown.checkpoint.weights import ENTRIES, Read, Weights, explained, false_tie, weight_files
 from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
-from paredown.data.samples import Encoder
+from paredown.data.samples import Encoder, digest
 from paredown.errors import ParedownError, first_line
 from paredown.families import family_of
 from paredown.family import Shape
 from paredown.hardware import Hardware
 from paredown.paging import placed
+from paredown.shelf import as_bytes
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
 
@@ -41,6 +44,7 @@ OTHER_FILES = (
     *("generation_config.json", "*processor_config.json"),
     *("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*"),
 )
+_INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache"}  # keys of a config
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,16 @@ class Source:
     """Reads only the config at first; the tokenizer and the weights load when they are first used."""
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        self.fresh = False  # its weights are random
         if isinstance(model, Result):
+            self.record = model.record
             model, tokenizer = (model.output, tokenizer) if model.output else (model.model, model.tokenizer)
         self.given_model = None if isinstance(model, str | os.PathLike) else model
         self.given_tokenizer = tokenizer
         self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
-            config, self.layout = _read_config(self.location)
+            config, self.layout = read_config(_fetch(self.location, ("config.json",)) / "config.json", self.location)
         elif hasattr(model, "config") and isinstance(model, torch.nn.Module):
             self.location, config = model.name_or_path, model.config
         else:
@@ -174,6 +180,21 @@ class Source:
         return Weights(folder, self.name, self.structure, self.layout).read
 
     @cached_property
+    def fingerprint(self) -> str:
+        """Of all that its predictions depend on."""
+        config = {key: value for key, value in self.structure.config.to_dict().items() if key not in _INCIDENTAL}
+        sums = [zlib.crc32(as_bytes(t.contiguous())) for g in self.structure.groups() for t in self.read(g).values()]
+        return digest((json.dumps(config, sort_keys=True, default=str), sums)).hex()[:16]
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """Its paredown.json, if it is a folder that paredown wrote."""
+        with suppress(OSError, ValueError, TypeError):
+            if self.given_model is None:
+                return dict(json.loads((Path(self.location).expanduser() / RECORD).read_bytes()))
+        return {}
+
+    @cached_property
     def generation_config(self) -> Any:
         if self.given_model is not None or not self.task.generates:
             return getattr(self.given_model, "generation_config", None)
@@ -220,8 +241,7 @@ def check_comparable(sources: Sequence[Source]) -> None:
             raise ParedownError(f"{first.name} and {other.name} predict different things. Give models of one task.")
 
 
-def _read_config(location: str) -> tuple[Any, Layout | None]:
-    file = _fetch(location, ("config.json",)) / "config.json"
+def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
     if not file.is_file():
         raise ParedownError(f"{location} has no config.json. Give a model in transformers' format.")
     try:
@@ -230,7 +250,7 @@ def _read_config(location: str) -> tuple[Any, Layout | None]:
             return layout.config(published), layout
         # The family is checked first, so that an unknown one is never met with an offer to run its code.
         family_of(published.get("model_type"), location)
-        return AutoConfig.from_pretrained(file.parent, trust_remote_code=False), None
+        return AutoConfig.from_pretrained(file, trust_remote_code=False), None
     except ParedownError:
         raise
     except Exception as error:  # config validation raises classes of its own

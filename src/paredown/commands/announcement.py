@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from paredown.checkpoint.source import Source
 from paredown.commands.budget import Budget
 from paredown.commands.resources import Room
+from paredown.distillation.setup import Setup
 from paredown.options import JobOptions, PruneOptions, TrainOptions
 from paredown.sizes import format_bytes, format_count, format_seconds
 
@@ -15,9 +16,23 @@ class Needs:
 
     memory: int
     disk: int
+    checkpoints: int = 0  # on the disk as well, if it has room
 
     @classmethod
-    def of(cls, source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget) -> "Needs":
+    def of(
+        cls, source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget, setup: Setup | None
+    ) -> "Needs":
+        needs = cls._without_training(source, options, parameters, room, budget)
+        if setup is None:
+            return needs
+        # The best weights in fp32; and two checkpoints, each with its weights, their moments and its own best weights.
+        checkpoints = 2 * 16 * setup.trained * bool(options.output and getattr(options, "save_every", None) != 0)
+        return cls(max(needs.memory, setup.memory), needs.disk + 4 * setup.trained, checkpoints)
+
+    @classmethod
+    def _without_training(
+        cls, source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget
+    ) -> "Needs":
         structure, size = source.structure, room.hardware.dtype.itemsize
         trims = isinstance(options, PruneOptions) and options.vocab_size is not None
         stages = isinstance(options, PruneOptions) + isinstance(options, TrainOptions) + trims
@@ -32,7 +47,9 @@ class Needs:
         return cls(room.memory + min(waiting, near), saved + max(0, waiting - room.shelf - room.device_shelf))
 
 
-def announcement(source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget, needs: Needs) -> str:
+def announcement(
+    source: Source, options: JobOptions, parameters: int, room: Room, budget: Budget, needs: Needs, setup: Setup | None
+) -> str:
     lines = {"parameters": format_count(parameters)}
     if isinstance(options, PruneOptions):
         lines["parameters"] = f"{format_count(source.structure.count())} to at most {format_count(parameters)}"
@@ -40,8 +57,11 @@ def announcement(source: Source, options: JobOptions, parameters: int, room: Roo
             lines["shape"] = "uneven: only paredown.load will open it, not from_pretrained, vLLM or llama.cpp"
     for stage, (tokens, seconds) in budget.stages.items():
         lines[stage] = f"{format_count(tokens)} tokens, about {format_seconds(seconds)}"
+    if setup:
+        lines["training"] = str(setup)
     paged = "" if room.whole else ", reading one block at a time"
-    lines["needs"] = f"about {format_bytes(needs.memory)} of memory and {format_bytes(needs.disk)} of disk{paged}"
+    disk = format_bytes(needs.disk + needs.checkpoints)
+    lines["needs"] = f"about {format_bytes(needs.memory)} of memory and {disk} of disk{paged}"
     if budget.max_time:
         verdict = "but the least work needs more" if budget.seconds > budget.max_time else "--max-time"
         lines["time limit"] = f"{format_seconds(budget.max_time)} ({verdict})"

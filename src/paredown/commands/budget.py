@@ -11,10 +11,12 @@ from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOpti
 
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
-_WRITE, _CALIBRATE, _TRAIN, _SCORE = 2.0, 3.2, 3.4, 1.5
+_WRITE, _CALIBRATE, _SCORE = 2.0, 3.2, 1.5
+_LEARN = 3.0  # and for a student of its size
 _SOLVING = 3  # the solver takes as long as this many calibration tokens for each neuron
 _OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
 _MOST_PASSES = 4
+_PROMPTED_SHARE = 0.5
 _TOKENS_EACH = {"fast": 2, "normal": 72}  # of calibration, for each neuron of one MLP
 _CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
 _MOST_OWN = 20_000_000
@@ -33,9 +35,12 @@ class Budget:
     pace: Pace
     writing_rows: int
     neurons: int  # of one MLP
+    paged: bool
+    training_cost: float  # of one token, in forward passes
     max_time: float | None = None
     batch_tokens: int = 0
-    most_steps: int = 0
+    most: int = 0  # of training, however fast it turns out to be
+    ranking: int = 0
 
     @property
     def written(self) -> int:
@@ -49,7 +54,8 @@ class Budget:
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
             "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * _CALIBRATE * token),
-            "train": (self.training, self.training * _TRAIN * token),
+            "rank": (self.ranking, self.ranking * _SCORE * token),
+            "train": (self.training, self.training * self.training_cost * token),
             "evaluate": (self.scoring, self.scoring * _SCORE * token + self.answer_tokens * 3 * least),
         }
         return {name: stage for name, stage in stages.items() if stage[0]}
@@ -74,55 +80,76 @@ def default_eval_tokens(options: JobOptions, hardware: Hardware) -> int:
     return 4096 if isinstance(options, TrainOptions) else 512 if is_quick(options) else 2048
 
 
+def own_share(options: JobOptions) -> float | None:
+    """Of training, if the options fix it."""
+    if not isinstance(options, DistillOptions):
+        return None
+    return float(options.own_share) if options.own_share is not None else _PROMPTED_SHARE if options.prompts else None
+
+
 def make_budget(
-    options: JobOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, length: int, cuts: bool
+    options: JobOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, length: int, cuts: bool, size: float
 ) -> Budget:
-    """`cuts`: something is pruned that needs calibration."""
+    """`cuts`: something is pruned that needs calibration. `size` is the student's, as a share of the source's."""
     trains, parameters = isinstance(options, TrainOptions), source.structure.count()
     max_time = _max_time(options, parameters) if isinstance(options, TrainOptions) else None
-    fixed_own = _fixed_own(options, source, corpus, room)
+    fixed_own, share = _fixed_own(options, source, corpus, room), own_share(options)
     calibration = 0
     if cuts and isinstance(options, PruneOptions):
         calibration = int(options.calibration_tokens or _calibration(options, source, corpus, room, pace, max_time))
     eval_tokens, mixes = default_eval_tokens(options, room.hardware), fixed_own != 0
     own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens * room.writes
     own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS * room.writes
-    scoring = (2 + trains) * (eval_tokens * len(corpus.held_out) + own_held_out)
-    rows = writing_rows(source, room.hardware, room.whole)
-    neurons = source.structure.size("mlp")
-    plain = Budget(0, own_held_out, own_validation * trains, calibration, 0, scoring, pace, rows, neurons, max_time)
+    plain = Budget(
+        own=0,
+        own_held_out=own_held_out,
+        own_validation=own_validation * trains,
+        calibration=calibration,
+        training=0,
+        scoring=(2 + trains) * (eval_tokens * len(corpus.held_out) + own_held_out),
+        pace=pace,
+        writing_rows=writing_rows(source, room.hardware, room.whole),
+        neurons=source.structure.size("mlp"),
+        paged=not room.whole,
+        training_cost=(isinstance(options, DistillOptions) + _LEARN * size) / room.hardware.team.size,
+        max_time=max_time,
+    )
+    easiest = float(getattr(options, "easiest", None) or 1)
 
     def costing(training: int) -> Budget:
-        wanted = max(calibration, training / _OWN_PASSES)
-        own = min(_MOST_OWN, round(max(OWN_SHARE * wanted, wanted - corpus.load(wanted))))
-        return replace(plain, own=own if fixed_own is None else fixed_own, training=training)
+        own, wanted = fixed_own, max(calibration, training / _OWN_PASSES / easiest)
+        if own is None:
+            short = 0 if share and options.data else wanted - corpus.count(wanted)
+            own = min(_MOST_OWN, round(max((share or OWN_SHARE) * wanted, short)))
+        ranking = min(round(training / easiest), own + corpus.count(training / easiest)) if easiest < 1 else 0
+        return replace(plain, own=own, training=training, ranking=ranking)
 
     if not isinstance(options, TrainOptions):
         return costing(0)
-    least_batch = int(options.batch_tokens or max(1024, length))
+    least_batch = int(options.batch_tokens or max(1024, length * room.hardware.team.size))
     asked = int(options.tokens or (options.steps or 0) * least_batch)
     if options.epochs:
-        user = corpus.load(math.inf)
-        own = round(user * OWN_SHARE / (1 - OWN_SHARE)) or max(calibration, 32_000)
+        user, mixed = corpus.count(math.inf), min(share or OWN_SHARE, 0.9)
+        own = min(_MOST_OWN, round(user * mixed / (1 - mixed))) or max(calibration, 32_000)
         fixed_own = own if fixed_own is None else fixed_own
-        asked = round(options.epochs * (user + fixed_own))
+        asked = round(options.epochs * easiest * (user + fixed_own))
     # Given a time alone, use it. Given nothing, stop where a model of this size has little left to gain.
     most = asked or (10**12 if options.max_time else max(16_000, parameters // 20))
-    training = min(most, int(max_time / _TRAIN / pace.token)) if max_time else most
+    training = min(most, int(max_time / plain.training_cost / pace.token)) if max_time else most
     while max_time and training > 4096 and costing(training).seconds > 0.93 * max_time:
         training = int(training * 0.97)
     budget = costing(training)
     if not asked:
-        most = min(most, _MOST_PASSES * (budget.own + corpus.load(training)))
+        most = min(most, round(_MOST_PASSES * easiest * (budget.own + corpus.count(training))))
     training = min(training, most)
     batch = least_batch if options.steps or options.batch_tokens else max(least_batch, _best_batch(training))
-    return replace(budget, training=training, batch_tokens=batch, most_steps=options.steps or math.ceil(most / batch))
+    return replace(budget, training=training, batch_tokens=batch, most=most)
 
 
 def _fixed_own(options: JobOptions, source: Source, corpus: Corpus, room: Room) -> int | None:
     """The tokens that the model writes to learn from, unless they are to follow from the other amounts."""
-    if options.own_tokens is not None:
-        return int(options.own_tokens)
+    if options.own_tokens is not None or options.data_alone:
+        return int(options.own_tokens or 0)
     if is_quick(options) and corpus.load(neurons := source.structure.size("mlp")) >= neurons:
         return 0
     # Fine-tuning has no teacher, and a model learns nothing from its own samples.

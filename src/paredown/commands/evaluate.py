@@ -39,7 +39,7 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     if not alike and first.task.generates:
         record["notes"].append(OTHER_TOKENIZER)
     others = max((source.structure.count() for source in sources[1:]), default=0)
-    room = fit_memory(first, others, False, bool(options.data), hardware)
+    room = fit_memory(first, others, False, False, bool(options.data), hardware)
     if not held_out and not room.writes:
         raise no_data(first)
     with delivery, first.placed(hardware, room.whole) as reference:

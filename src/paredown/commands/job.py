@@ -1,34 +1,40 @@
 """`compress`, `prune`, `distill` and `finetune`: one job, with pruning, training or both."""
 
 import random
+import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
-import numpy
-
 from paredown.checkpoint.delivery import Delivery
+from paredown.checkpoint.pairs import in_vocabulary_of, plan_between, read_plan, write_bases
 from paredown.checkpoint.saving import Saved, Writer
-from paredown.checkpoint.source import Result, Source
+from paredown.checkpoint.source import Result, Source, check_comparable
 from paredown.commands.announcement import Needs, announcement
-from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, is_quick, make_budget
-from paredown.commands.record import describe_model, new_record, publish, repeat_command
-from paredown.commands.resources import fit_memory, measure_pace, no_data
+from paredown.commands.budget import VALIDATION_TOKENS, Budget, default_eval_tokens, is_quick, make_budget
+from paredown.commands.checks import check_data, check_training
+from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
+from paredown.commands.measuring import measure
+from paredown.commands.own_text import add_own, write_own
+from paredown.commands.record import describe_model, further_command, new_record, publish, repeat_command
+from paredown.commands.resources import Pace, fit_memory, measure_pace
+from paredown.commands.training import TrainingStage
 from paredown.commands.trimming import kept_tokens, trim
-from paredown.data.corpus import Corpus, divide, skipped
+from paredown.data.corpus import divide, skipped
 from paredown.data.reading import read
-from paredown.data.samples import describe
-from paredown.data.writing import write
-from paredown.distillation.recovery import check_pair, recover
+from paredown.data.samples import describe, digest
+from paredown.data.writing import answerable
+from paredown.distillation.recovery import Recovery
+from paredown.distillation.setup import Setup, choose_setup
 from paredown.errors import ParedownError, first_line
-from paredown.evaluation.answers import sample_answers
-from paredown.evaluation.quality import OTHER_TOKENIZER, Exam, retokenized
+from paredown.evaluation.quality import OTHER_TOKENIZER
 from paredown.hardware import choose_hardware
 from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
 from paredown.plan import Plan
+from paredown.processes import join_team
 from paredown.progress import Progress
 from paredown.pruning.method import Pruning
 from paredown.pruning.shapes import Shapes
@@ -37,32 +43,77 @@ from paredown.shelf import Shelf
 from paredown.sizes import parse_bytes
 from paredown.tuning import strip_attention
 
-_SAVING_SECONDS = 2e-8  # for each parameter, on a slow disk
+_SAVING_SECONDS = 3e-8  # to load and save each parameter, on a slow disk
 _COUNTED_TOKENS = 5_000_000  # of the user's data, from which a vocabulary is chosen
 _PAGED_SHARD = 5e7  # bytes
 
 
 class Job:
-    """Creating one makes every check that needs no weights. `run` does the work."""
+    """Creating one makes every check that needs no weights. `run` does the work.
+
+    `source` is the original, which is pruned, or teaches the `student`, or is fine-tuned.
+    """
 
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
         self.command, self.source, self.student, self.options = command, source, student, options
         self.base = student or source  # whose tokenizer and licence the output takes
-        inputs = [source.location, self.base.location, *options.data, *options.eval_data]
-        self.delivery = Delivery(options.output, options.overwrite, inputs)
-        if student:
-            check_pair(student, source)
+        self.team = join_team()
+        inputs = [source.location, self.base.location, *options.sources]
+        self.delivery = Delivery(options.output, options.overwrite, inputs, self.team)
+        most_memory = parse_bytes(options.max_memory, "--max-memory") if options.max_memory else None
+        hardware = choose_hardware(options.device, options.dtype, self.team)
+        self.hardware = replace(hardware, context=min(source.context, self.base.context), most_memory=most_memory)
+        self.progress = Progress(options.quiet or not self.team.is_chief)
+        self.record = new_record(command, options, self.hardware)
+        self.models = self._paired(student) if student else {"original": source}
         length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
-        if isinstance(options, TrainOptions) and int(options.batch_tokens or length) < length:
+        if isinstance(options, TrainOptions):
+            check_training(options, self.base, self.hardware, length)
+        self._read(length)
+        self._size()
+        self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
+        self.journal, self.stack = Journal(), ExitStack()
+        self.plan: Plan | None = plan_between(student, source) if student else None
+
+    def _paired(self, student: Source) -> dict[str, Source]:
+        """The models that the report starts with."""
+        assert isinstance(self.options, DistillOptions)
+        check_comparable([self.source, student])
+        if teacher := in_vocabulary_of(student, self.source):
+            if teacher is not self.source:
+                self.record["notes"].append("The original was measured with the student's smaller vocabulary.")
+            self.source = teacher
+            return {"original": teacher, "student": student}
+        if self.options.needs_teacher:
             raise ParedownError(
-                f"--batch-tokens {options.batch_tokens} is less than one sample. Lower --seq-len {length}."
+                f"{student.name} and {self.source.name} have different tokenizers, so their predictions cannot be "
+                "compared. Choose a teacher with the student's tokenizer, or train the student on text that this "
+                "teacher writes: --soft-weight 0 --hard-weight 1."
             )
-        self.hardware = replace(
-            choose_hardware(options.device, options.dtype), context=min(source.context, self.base.context)
-        )
+        self.record["notes"].append("The teacher has another tokenizer, so the figures start from the student.")
+        return {"student": student}
+
+    def _read(self, length: int) -> None:
+        options, tokenizer = self.options, self.base.tokenizer
         self.encoder = self.base.encoder(length)
-        self.corpus = self._divide()
-        self.parameters, self.tokens, self.cuts = self.base.structure.count(), None, False
+        self.writer = self.encoder if "original" in self.models else self.source.encoder(length)
+        if self.command == "finetune" and tokenizer.eos_token_id is not None:
+            self.encoder.separator = [tokenizer.eos_token_id]
+        self.corpus = divide(
+            [read(name, options.column) for name in options.data],
+            [read(name, options.column, held_out=True) for name in options.eval_data],
+            self.encoder,
+            default_eval_tokens(options, self.hardware),
+            VALIDATION_TOKENS * 3 // 4,
+            options.seed,
+        )
+        readings = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
+        self.prompts = answerable(readings, self.writer, self.corpus.notes)
+
+    def _size(self) -> None:
+        """The shapes that may result, and how each stage fits into memory."""
+        options, source = self.options, self.source
+        self.parameters, self.tokens, self.cuts, self.candidates = self.base.structure.count(), None, False, []
         if isinstance(options, PruneOptions):
             self.corpus.load(_COUNTED_TOKENS if options.vocab_size else 0)
             self.tokens = kept_tokens(source, options, self.corpus.user)
@@ -71,188 +122,230 @@ class Job:
             self.parameters = max(candidate.parameters for candidate in self.candidates)
             whole = source.structure.count({"vocab_size": len(self.tokens)} if self.tokens else {})
             self.cuts = all(candidate.parameters < whole for candidate in self.candidates)  # besides the vocabulary
-            if options.max_memory:
-                self.hardware = replace(self.hardware, most_memory=parse_bytes(options.max_memory, "--max-memory"))
-        trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.own_tokens)
-        self.room = fit_memory(source, self.parameters, trains, has_data, self.hardware)
-        self.hardware = self.room.hardware
-        if not self.room.writes and (options.own_tokens or not options.data):
-            raise no_data(source)
-        self._check_data()
-        self.progress = Progress(options.quiet)
-        self.record = new_record(command, options, self.hardware)
-        self.models = {"original": source} | ({"student": student} if student else {})
-        self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
+        trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.asks_to_write)
+        self.room = fit_memory(source, self.parameters, self.cuts, trains, has_data, self.hardware)
+        check_data(options, source, self.corpus, self.room)
+        self.teacher = source if isinstance(options, DistillOptions) and options.needs_teacher else None
+        self.setup = self._choose_setup(options) if isinstance(options, TrainOptions) else None
+
+    def _choose_setup(self, options: TrainOptions) -> Setup:
+        shapes = [candidate.shape for candidate in self.candidates]
+        return choose_setup(self.base, shapes, self.teacher, options, self.hardware, self.encoder.length)
 
     def run(self, complete: Callable[[dict[str, Any]], None] | None = None) -> Result:
         """`complete` may add to the record before it is written."""
-        options = self.options
         with self.delivery, ExitStack() as stack:
             self.source.read([])  # downloads and checks the weights
             self.base.read([])
-            self.started = time.monotonic()  # a slow download must not shorten training
-            self.teacher = stack.enter_context(self.source.placed(self.hardware, self.room.whole))
-            pace = measure_pace(self.teacher, self.source, self.room, rough=is_quick(options))
-            self.budget = make_budget(
-                options, self.source, self.corpus, self.room, pace, self.encoder.length, self.cuts
-            )
-            needs = Needs.of(self.base, options, self.parameters, self.room, self.budget)
-            self.delivery.check_room(needs.disk)
-            self.progress.say(f"{self.command} {self.base.name} on {self.hardware}")
-            self.progress.say(announcement(self.source, options, self.parameters, self.room, self.budget, needs))
-            self._write()
-            with strip_attention(self.teacher):
-                if isinstance(options, PruneOptions):
-                    self._prune(options)
-                if isinstance(options, TrainOptions):
-                    self._train(options)
-            if self.tokens:
-                self._keep("trimmed", trim(self.saved.source, self.tokens, self._writer("trimmed", last=True)))
-                self.record["notes"] += [OTHER_TOKENIZER] * self.source.task.generates
-            self.record["models"] = [describe_model(name, model) for name, model in self.models.items()]
+            if self.team.is_chief and isinstance(self.options, TrainOptions):
+                self.journal = stack.enter_context(journal_of(self.delivery, self._identity(), self.options.resume))
             try:
-                self._evaluate()
-            except Exception as error:  # the model is verified, and too costly to lose over a measurement
-                self.record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
-            tokenizer = self.saved.source.tokenizer if self.tokens else self.base.tokenizer
-            self._deliver(complete)
+                with self.stack:
+                    self._make()
+                if self.team.is_chief:
+                    self._report(complete)
+            except BaseException as error:
+                self._leave_resumable(error)
+                raise
+        self.record = self.team.share(self.record)
+        if not self.team.is_chief:
+            self.saved = Saved.open(self.delivery.output)
+        tokenizer = self.saved.source.tokenizer if self.tokens else self.base.tokenizer
         # Where its licence can still be found.
         self.saved.model.name_or_path = str(self.delivery.output or self.base.location)
         return Result(self.saved.model, tokenizer, self.record, self.delivery.output)
 
-    def _divide(self) -> Corpus:
-        options = self.options
-        characters = 6 * int(options.tokens or 0) if isinstance(options, TrainOptions) else 0
-        return divide(
-            [read(name, options.column, characters) for name in options.data],
-            [read(name, options.column, held_out=True) for name in options.eval_data],
-            self.encoder,
-            default_eval_tokens(options, self.hardware),
-            VALIDATION_TOKENS * 3 // 4,
-            options.seed,
+    def _make(self) -> None:
+        """The chief goes ahead as far as training. The others then follow it, by its journal."""
+        options, self.started = self.options, time.monotonic()  # a slow download must not shorten training
+        if not self.team.is_chief:
+            if not isinstance(options, TrainOptions):
+                return
+            self.delivery.follow()
+            self.journal = Journal(self.delivery.work / FOLDER)
+        self._budget()
+        if self.budget.written:
+            add_own(self.corpus, self._once("written", self._write), self.budget, options.seed)
+        if isinstance(options, PruneOptions):
+            self._keep("pruned", partial(self._prune, options))
+            self.plan = read_plan(self.record["plan"], self.delivery.work)
+        self.stack.close()  # the original makes room
+        self.__dict__.pop("original", None)
+        if isinstance(options, TrainOptions):
+            self._train(options)
+
+    @cached_property
+    def original(self) -> Any:
+        """On the device, for the stages before training."""
+        return self.stack.enter_context(self.source.placed(self.room.hardware, self.room.whole))
+
+    def _identity(self) -> dict[str, Any]:
+        data = [self.corpus.fingerprint, [*map(describe, self.corpus.held_out.values())], digest(self.prompts).hex()]
+        models = {"the model": self.base.fingerprint, "the teacher": self.student and self.source.fingerprint}
+        return {"kind": "job", "the command": self.command, **deciding(self.options), **models, "the data": data}
+
+    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """A stage's result. If an earlier run has finished it, so is what it added to the record, and its time."""
+
+        def computed() -> dict[str, Any]:
+            result, spent = compute(), time.monotonic() - self.started
+            state = {"record": self.record, "settled": self.settled, "seconds": self.progress.seconds, "spent": spent}
+            return state | {"result": result}
+
+        earlier, stored = self.journal.has(name), self.journal.once(name, computed)
+        if earlier:
+            self.record, self.settled, self.progress.seconds = stored["record"], stored["settled"], stored["seconds"]
+            self.started = time.monotonic() - stored["spent"]
+        return stored["result"]
+
+    def _budget(self) -> None:
+        options, room = self.options, self.room
+
+        def decide() -> dict[str, Any]:
+            pace = measure_pace(self.original, self.source, room, rough=is_quick(options))
+            length, share = self.encoder.length, self.parameters / self.source.structure.count()
+            budget = make_budget(options, self.source, self.corpus, room, pace, length, self.cuts, share)
+            return {"budget": asdict(budget), "setup": self.setup and asdict(self.setup)}
+
+        resumed, decided = self.journal.has("budget"), self._once("budget", decide)
+        self.budget = Budget(**decided["budget"] | {"pace": Pace(**decided["budget"]["pace"])})
+        if resumed and isinstance(options, TrainOptions):  # the memory may be another, but what is trained may not
+            was = Setup(**decided["setup"])
+            trained = {"lora": was.lora, "train_embeddings": "on" if was.embeddings else "off"}
+            self.setup = self._choose_setup(replace(options, long_len=was.long_len, **trained))
+        self.needs = Needs.of(self.base, options, self.parameters, room, self.budget, self.setup)
+        if not resumed:
+            self.delivery.check_room(self.needs.disk)
+        saves = self.needs.disk + self.needs.checkpoints < shutil.disk_usage(self.delivery.work).free
+        self.saves = self.delivery.output is not None and self.journal.once("saves", lambda: saves)
+        self.progress.say(f"{self.command} {self.base.name} on {self.hardware}" + ", resumed" * resumed)
+        self.progress.say(
+            announcement(self.source, options, self.parameters, room, self.budget, self.needs, self.setup)
         )
+        if self.setup and self.delivery.output and not self.saves:
+            self.progress.say("  The disk has no room for checkpoints, so an interrupted training starts over.")
 
-    def _check_data(self) -> None:
-        options, corpus = self.options, self.corpus
-        if self.command == "finetune" and not options.data:
-            raise ParedownError("finetune needs something to learn from. Give --data, or use distill with a teacher.")
-        if options.own_tokens == 0 and not options.data:
-            raise ParedownError("--own-tokens 0 leaves nothing to learn from. Give --data, or leave it out.")
-        if not self.room.writes and not (corpus.held_out and (corpus.validation or self.command == "prune")):
-            raise ParedownError("The data is too small to hold a part out. Give more --data.")
-        labelled = self.source.task.generates or any(sample.label >= 0 for sample in corpus.validation)
-        if self.command == "finetune" and not labelled:
-            raise ParedownError("The data has no labels. Add a column named label, or use distill with a teacher.")
+    def _write(self) -> dict[str, Any]:
+        reader = None if self.writer is self.encoder else self.encoder
+        with self.progress.stage("Writing data", self.budget.written) as advance:
+            return write_own(self.original, self.writer, reader, self.prompts, self.options, self.budget, advance)
 
-    def _write(self) -> None:
-        if (budget := self.budget).written:
-            with self.progress.stage("Writing data", budget.written) as advance:
-                own = write(self.teacher, self.encoder, budget.written, budget.writing_rows, self.options.seed, advance)
-            self.corpus.add_own(own, budget.own_held_out, budget.own_validation, learn=budget.own > 0)
-
-    def _prune(self, options: PruneOptions) -> None:
-        structure, writer = (
-            self.source.structure,
-            self._writer("pruned", last=self.command == "prune" and not self.tokens),
-        )
+    def _prune(self, options: PruneOptions, writer: Writer) -> Saved:
+        structure = self.source.structure
         plan = Plan({structure.tower.name: list(range(structure.depth(structure.tower)))})
         if self.cuts:
             plan = self._cut(options, writer)
         else:
             for group in structure.groups():
                 writer.add(self.source.read(group))
-        self._keep("pruned", writer.finish(plan.config(structure), self.source))
+        saved = writer.finish(plan.config(structure), self.source)
         self.record["plan"] = (plan | Plan(indices={"vocab": self.tokens} if self.tokens else {})).to_json()
-        for dim, file in self.record["plan"]["bases"].items():
-            numpy.save(self.delivery.staging / file, plan.bases[dim].numpy())
+        write_bases(plan, self.delivery.work)
         if options.prefer == "speed" and not options.uneven:
-            shape = self.saved.source.structure.shape
-            self.settled |= {field: shape[field] for field in self.shapes.given if field in shape} | {
-                "prefer": "quality"
-            }
+            shape = saved.source.structure.shape
+            self.settled |= {field: shape[field] for field in self.shapes.given if field in shape}
+            self.settled["prefer"] = "quality"
+        return saved
 
     def _cut(self, options: PruneOptions, writer: Writer) -> Plan:
         # With no text of the model's own, random tokens keep alive the neurons that the data never excites.
-        noisy = self.source.task.generates and options.own_tokens is None and not self.budget.own
+        noisy = self.source.task.generates and not options.data_alone and not self.budget.own
         vocabulary = min(len(self.source.tokenizer), self.source.structure.size("vocab")) if noisy else 0
         samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed), vocabulary)
-        with closing(Shelf(self.room.shelf, self.delivery.work, self.room.device_shelf)) as shelf:
-            pruning = Pruning(self.source, self.teacher, options, self.hardware, shelf, self.progress)
+        room = self.room
+        with closing(Shelf(room.shelf, self.delivery.work, room.device_shelf)) as shelf, strip_attention(self.original):
+            pruning = Pruning(self.source, self.original, options, room.hardware, shelf, self.progress)
             plan = pruning.run(self.shapes, self.candidates, samples, writer.add)
         self.record["trials"], self.record["data"]["calibration"] = pruning.trials, describe(samples)
         self.settled["calibration_tokens"] = self.budget.calibration
         return plan
 
     def _train(self, options: TrainOptions) -> None:
-        budget, self.record["data"]["validation"] = self.budget, describe(self.corpus.validation)
-        student = [*self.models.values()][-1]
+        assert self.setup and self.journal.folder
+        budget, student, folder = self.budget, [*self.models.values()][-1], self.journal.folder
+        recovery = Recovery(
+            student, self.teacher, self.plan, options, self.hardware, self.setup, folder, None, budget.writing_rows
+        )
+        judge = next(iter(self.models.values()))
+        stage = TrainingStage(recovery, judge, self.corpus, budget, self.encoder.length, self.journal, self.progress)
         ending = budget.stages["evaluate"][1] + self.parameters * _SAVING_SECONDS
-        with self.progress.stage("Distilling" if isinstance(options, DistillOptions) else "Training", 1.0) as advance:
-            tensors, training = recover(
-                student,
-                self.teacher,
-                self.corpus,
-                options,
-                self.hardware,
-                steps=budget.most_steps,
-                batch_tokens=budget.batch_tokens,
-                deadline=self.started + budget.max_time - ending if budget.max_time else None,
-                advance=advance,
-            )
-        self.record["training"] = asdict(training)
-        self.record["notes"] += training.notes()
-        if training.tokens < budget.training / 3 and not training.history.stopped:
-            self.record["notes"].append(f"Time allowed only {training.tokens} tokens of training. Raise --max-time.")
-        writer = self._writer("recovered", last=not self.tokens)
-        for name, tensor in tensors.items():
-            writer.add({name: tensor})
-        self._keep("recovered", writer.finish(student.structure.config, self.base))
-        self.settled |= dict.fromkeys(("tokens", "epochs", "max_time"))
-        self.settled |= {"steps": training.history.steps, "batch_tokens": budget.batch_tokens}
+        deadline = self.started + budget.max_time - ending if budget.max_time else None
+        stage.prepare(deadline, self.needs.disk + self.needs.checkpoints)
+        if self.team.is_chief:
+            self.delivery.follow()
+        if not self.team.share(self.journal.has("recovered")) and not self.team.is_chief:
+            for _ in stage.run(self.saves)[0]:  # the chief gathers each tensor from all
+                pass
+        elif self.team.is_chief:
+            self._keep("recovered", partial(self._recover, stage))
 
-    def _writer(self, stage: str, last: bool) -> Writer:
-        folder = self.delivery.staging if last else self.delivery.work / stage
-        return Writer(folder) if self.room.whole else Writer(folder, _PAGED_SHARD)
+    def _recover(self, stage: TrainingStage, writer: Writer) -> Saved:
+        (tensors, training), budget, notes = stage.run(self.saves), self.budget, self.record["notes"]
+        self.record["training"], self.record["data"]["validation"] = (
+            training.to_json(),
+            describe(self.corpus.validation),
+        )
+        notes += training.notes()
+        if budget.max_time and training.tokens < budget.training / 3 and not training.history.stopped:
+            notes.append(f"Time allowed only {training.tokens} tokens of training. Raise --max-time.")
+        elif training.still_falling:
+            further = further_command(self.options, self.source.name, training.tokens)
+            notes.append(f"The loss was still falling when training ended. {further}")
+        if budget.max_time:
+            self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}
+            self.settled |= {"batch_tokens": budget.batch_tokens, "warmup_steps": stage.schedule.warm_up}
+        self.settled |= {"lora": training.setup.lora} if training.setup.lora else {}
+        for group in tensors:
+            writer.add(group)
+        return writer.finish(stage.recovery.student.structure.config, self.base)
 
-    def _keep(self, stage: str, saved: Saved) -> None:
-        self.saved, self.models[stage] = saved, saved.source
-        self.delivery.finished.append(Path(saved.source.location))
+    def _keep(self, stage: str, make: Callable[[Writer], Saved]) -> None:
+        """Save a stage's model, unless an earlier run has. The last one goes where it will be delivered from."""
+        last = "trimmed" if self.tokens else "recovered" if isinstance(self.options, TrainOptions) else "pruned"
+        folder = self.delivery.staging if stage == last else self.delivery.work / stage
+        made: list[Saved] = []
 
-    def _evaluate(self) -> None:
-        held_out, task, tokenizer = self.corpus.held_out, self.source.task, self.base.tokenizer
-        exam = Exam(held_out, task, tokenizer, self.hardware)
-        self.record["protocol"] |= {"seq_len": self.encoder.length, "held_out": exam.describe()}
-        limit = min(self.budget.answer_tokens, self.encoder.length)
-        with self.progress.stage("Evaluating", exam.tokens * len(self.models)) as advance:
-            for entry, (name, source) in zip(self.record["models"], self.models.items(), strict=True):
-                encoder = self.encoder
-                if name == "trimmed":
-                    encoder = source.encoder(self.encoder.length)
-                    exam = Exam(
-                        retokenized(held_out, tokenizer, source.encoder(source.context)),
-                        task,
-                        source.tokenizer,
-                        self.hardware,
-                    )
-                own = nullcontext(self.teacher) if name == "original" else source.placed(self.hardware, self.room.whole)
-                with own as model:
-                    entry |= exam.score(model, advance)
-                    if self.room.writes and not is_quick(self.options):
-                        entry["answers"] = sample_answers(model, encoder, limit)
+        def compute() -> None:
+            shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left half written
+            made.append(make(Writer(folder) if self.room.whole else Writer(folder, _PAGED_SHARD)))
 
-    def _deliver(self, complete: Callable[[dict[str, Any]], None] | None) -> None:
-        record, budget = self.record, self.budget
+        self._once(stage, compute)
+        self.saved = made[0] if made else Saved.open(folder)
+        self.models[stage] = self.saved.source
+        self.delivery.finished.append(folder)
+
+    def _report(self, complete: Callable[[dict[str, Any]], None] | None) -> None:
+        if tokens := self.tokens:
+            self._keep("trimmed", partial(trim, self.saved.source, tokens))
+            self.record["notes"] += [OTHER_TOKENIZER] * self.source.task.generates
+        record, budget, options = self.record, self.budget, self.options
+        record["models"] = [describe_model(name, model) for name, model in self.models.items()]
+        answers = budget.answer_tokens * (self.room.writes and not is_quick(options))
+        try:
+            measure(record, self.models, self.corpus.held_out, self.room, self.encoder.length, answers, self.progress)
+        except Exception as error:  # the model is verified, and too costly to lose over a measurement
+            record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
+        if self.plan:
+            record.setdefault("plan", self.plan.to_json())  # a student's, so that a later `distill` finds it too
+            write_bases(self.plan, self.delivery.staging)
         record["source"] = {"name": self.source.name} | ({"student": self.student.name} if self.student else {})
         record["data"] |= {"user": describe(self.corpus.user), "own": describe(self.corpus.own)}
         record["notes"] += self.corpus.notes + skipped(self.encoder)
-        record["seconds"] = self.progress.seconds | {"total": time.monotonic() - self.started}
-        settled = (
-            self.settled | {"dtype": record["protocol"]["dtype"]} | ({"own_tokens": budget.own} if budget.own else {})
-        )
+        seconds = self.progress.seconds
+        record["seconds"] = seconds | {"total": max(time.monotonic() - self.started, sum(seconds.values()))}
+        own = {"own_tokens": budget.own} if budget.own and (budget.max_time or not self.setup) else {}
+        settled = self.settled | {"dtype": record["protocol"]["dtype"]} | own
         models = [self.student.name, "--teacher", self.source.name] if self.student else [self.source.name]
-        record["repeat"] = repeat_command(self.command, models, self.options, settled)
+        record["repeat"] = repeat_command(self.command, models, options, settled)
         if complete:
             complete(record)
-        card = model_card(record, self.base.folder)
-        (self.delivery.staging / "README.md").write_text(card, encoding="utf-8")
+        (self.delivery.staging / "README.md").write_text(model_card(record, self.base.folder), encoding="utf-8")
         publish(record, self.delivery)
+
+    def _leave_resumable(self, error: BaseException) -> None:
+        folder, finished = self.journal.folder, self.delivery.finished
+        if not (folder and self.delivery.output and self.team.is_chief):
+            return
+        if finished or self.journal.has("written") or any(folder.glob("checkpoints/step-*/*.json")):
+            finished.insert(0, folder)
+            error.add_note("To go on, run the same command with --resume.")

@@ -1,6 +1,7 @@
 """paredown.json: what was done, to which data, with what result. The report is drawn from it alone."""
 
 import json
+import math
 import platform
 import shlex
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from paredown.checkpoint.delivery import RECORD, Delivery
 from paredown.checkpoint.source import Source
 from paredown.data.reading import public_name
 from paredown.hardware import Hardware, dtype_name
-from paredown.options import DataOptions, flag
+from paredown.options import DataOptions, DistillOptions, JobOptions, TrainOptions, flag
 from paredown.report.page import render_page
 from paredown.version import __version__
 
@@ -49,10 +50,24 @@ def repeat_command(command: str, models: Sequence[str], options: DataOptions, se
     values = _public_options(options) | dict(settled)
     for option in fields(options):
         value, default = values[option.name], [] if option.default is MISSING else option.default
-        if value != default and option.name not in ("overwrite", "quiet"):
+        if value != default and option.name not in ("overwrite", "quiet", "resume"):
             for item in value if isinstance(value, list) else [value]:
                 words += [flag(option.name)] if item is True else [flag(option.name), str(item)]
     return shlex.join(words)
+
+
+def further_command(options: JobOptions, teacher: str, tokens: int) -> str:
+    """How to train the result for twice as long again, on other samples."""
+    if options.output is None:
+        return "Train the result for longer to gain more."
+    kind = DistillOptions if isinstance(options, DistillOptions) else TrainOptions
+    same = kind(**{option.name: getattr(options, option.name) for option in fields(kind)})
+    output = public_name(options.output).rstrip("/")
+    changed = dict.fromkeys(("steps", "epochs", "max_time", "warmup_steps", "easiest", "tensorboard"))
+    changed |= {"own_tokens": 0 if options.own_tokens == 0 else None, "seed": options.seed + 1}
+    changed |= {"tokens": f"{math.ceil(2 * tokens / 1000)}k", "output": f"{output}-more"}
+    command = ("distill", [output, "--teacher", teacher]) if kind is DistillOptions else ("finetune", [output])
+    return f"To go on: {repeat_command(*command, same, changed)}"
 
 
 def publish(record: dict[str, Any], delivery: Delivery) -> None:
@@ -72,5 +87,8 @@ def _to_json(record: dict[str, Any]) -> str:
 
 def _public_options(options: DataOptions) -> dict[str, Any]:
     values = asdict(options)
-    paths = {name: [public_name(path) for path in values[name]] for name in ("data", "eval_data") if name in values}
-    return values | paths | {"output": options.output and public_name(options.output)}
+    for name in values.keys() & {"data", "eval_data", "prompts"}:
+        values[name] = [public_name(path) for path in values[name]]
+    for name in values.keys() & {"output", "cache", "tensorboard"}:
+        values[name] = values[name] and public_name(values[name])
+    return values

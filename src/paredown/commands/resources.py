@@ -32,7 +32,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class Room:
-    """How a job fits on the device."""
+    """How the stages of a job, other than training, fit on the device."""
 
     hardware: Hardware  # with passes that are small enough
     memory: int  # bytes that it is expected to need, besides the shelf
@@ -69,31 +69,26 @@ def measure_pace(model: Any, source: Source, room: Room, rough: bool = False) ->
     return Pace(large / tokens, least)
 
 
-def fit_memory(source: Source, student_parameters: int, trains: bool, has_data: bool, hardware: Hardware) -> Room:
-    """`has_data`: the model need not write, so it is not held whole for that alone."""
+def fit_memory(
+    source: Source, student_parameters: int, cuts: bool, trains: bool, has_data: bool, hardware: Hardware
+) -> Room:
+    """For every stage but training. `has_data`: the model need not write, so it is not held whole for that alone."""
     structure, size, total = source.structure, hardware.dtype.itemsize, hardware.memory()
     mlp, hidden = structure.size("mlp"), structure.size("hidden")
     weights = both = (structure.count() + student_parameters) * size
     # Two matrices of neurons by neurons; and one block's weights with Adam's moments, or else the survey's matrices.
-    solver = 4 * (2 * mlp**2 + 10 * mlp * hidden + 4 * hidden**2)
-    whole = trains or ((source.size <= _SMALL if hardware.is_cpu else True) and weights + solver < 0.7 * total)
+    solver = 4 * (2 * mlp**2 + 10 * mlp * hidden + 4 * hidden**2) * cuts
+    whole = (trains or source.size <= _SMALL or not hardware.is_cpu) and weights + solver < 0.7 * total
     if not whole:
-        largest = max(sum(math.prod(structure.tensor_shape(name)) for name in group) for group in structure.groups())
-        weights = 2 * largest * max(size, source.dtype.itemsize)
-    # fp32 weights, gradients and two moments; on a CPU the best step's weights too.
-    fixed = (
-        weights
-        + (0 if hardware.is_cpu else _LOGITS)
-        + max(solver, student_parameters * (20 if hardware.is_cpu else 16) * trains)
-    )
-    activations = (structure.depth(structure.tower) if trains else 1) * (4 * mlp + 16 * hidden) * size  # for each token
+        weights = 2 * structure.largest_group() * max(size, source.dtype.itemsize)
+    fixed = weights + (0 if hardware.is_cpu else _LOGITS) + solver
+    activations = (4 * mlp + 16 * hidden) * size  # for each token
     while hardware.pass_tokens > 512 and fixed + activations * hardware.pass_tokens > 0.7 * total:
         hardware = replace(hardware, pass_tokens=hardware.pass_tokens // 2)
     if (needed := fixed + activations * hardware.pass_tokens) > total:
-        fix = "Use a larger device, a smaller size, or `prune` alone" if trains else "Use a larger device"
         raise ParedownError(
             f"This needs about {format_bytes(needed)} of memory, and the device ({hardware}) has "
-            f"{format_bytes(total)}. {fix}."
+            f"{format_bytes(total)}. Use a larger device."
         )
     ram = psutil.virtual_memory().available
     shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.4 * ram
@@ -121,7 +116,7 @@ def no_data(source: Source) -> ParedownError:
     if source.task.generates:
         return ParedownError(
             f"{source.name} ({format_bytes(source.size)}) is too large to write its own data on this device. "
-            "Give --data with text like that which the model will see, and leave --own-tokens out."
+            "Give --data with text like that which the model will see, and ask for no written text."
         )
     return ParedownError(
         f"{source.name} is a classifier, and cannot write its own data. Give --data: a text file with one example a "

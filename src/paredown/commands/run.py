@@ -1,18 +1,22 @@
 """`run`: checks all of a recipe's steps, and then runs them in turn."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Result, Source
 from paredown.commands.evaluate import evaluate
 from paredown.commands.job import Job
+from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
 from paredown.data.reading import read
 from paredown.errors import ParedownError
 from paredown.hardware import choose_hardware
-from paredown.options import JobOptions, PruneOptions, TrainOptions
+from paredown.options import DistillOptions, JobOptions, PruneOptions
+from paredown.processes import join_team
 from paredown.progress import Progress
 from paredown.recipes import Recipe, Step
 from paredown.report.terminal import show_results
@@ -21,11 +25,11 @@ from paredown.report.terminal import show_results
 def run(recipe: Recipe, original: Source) -> Result:
     """Each step's model waits in DIR.work, and the last one becomes DIR."""
     last = max(number for number, step in enumerate(recipe.steps, 1) if isinstance(step.options, JobOptions))
-    final = replace(recipe.steps[last - 1].options, output=recipe.output)
-    inputs = [name for step in recipe.steps for name in (*step.options.data, *getattr(step.options, "eval_data", ()))]
-    delivery = Delivery(recipe.output, final.overwrite, [original.location, *inputs])
+    final, team = replace(recipe.steps[last - 1].options, output=recipe.output), join_team()
+    inputs = [name for step in recipe.steps for name in getattr(step.options, "sources", step.options.data)]
+    delivery = Delivery(recipe.output, final.overwrite, [original.location, *inputs], team)
     _check(recipe, original)
-    current = original
+    current, journal = original, Journal()
     records: list[dict[str, Any]] = []
 
     def complete(record: dict[str, Any]) -> None:
@@ -34,30 +38,56 @@ def run(recipe: Recipe, original: Source) -> Result:
             record["models"][0]["name"] = f"before {record['command']}"
         record["repeat"] = "\n".join(each["repeat"] for each in (*records, record) if each["command"] != "eval")
 
-    with delivery:
-        for number, step in enumerate(recipe.steps, 1):
-            Progress(step.options.quiet).say(f"Step {number} of {len(recipe.steps)}")
+    with delivery, ExitStack() as stack:
+        if team.is_chief:
+            resumes = any(getattr(step.options, "resume", False) for step in recipe.steps)
+            journal = stack.enter_context(journal_of(delivery, _identity(recipe, original), resumes))
+        delivery.follow()
+        for number, step in enumerate(_sharing_a_cache(recipe.steps, delivery.work / FOLDER / "cache"), 1):
+            Progress(step.options.quiet or not team.is_chief).say(f"Step {number} of {len(recipe.steps)}")
             if not isinstance(step.options, JobOptions):
-                records.append(evaluate([original, current] if current is not original else [original], step.options))
-                if not step.options.quiet:
-                    show_results(records[-1], stderr=True)
+                if team.is_chief:
+                    records.append(journal.once(f"step-{number}", partial(_evaluate, step, original, current)))
                 continue
-            options = final if number == last else replace(step.options, output=str(delivery.work / f"step-{number}"))
-            job = _job(replace(step, options=options), current, original)
-            try:
-                result = job.run(complete if number == last else None)
-            except BaseException:
-                if job.delivery.finished and number < last:
-                    delivery.finished.append(job.delivery.work.parent)
-                raise
-            assert result.output
+            folder = Path(recipe.output) if number == last else delivery.work / f"step-{number}"
+            if number == last or not team.share(folder.exists()):
+                job = _job(replace(step, options=replace(step.options, output=str(folder))), current, original)
+                try:
+                    result = job.run(complete if number == last else None)
+                except BaseException:
+                    if job.delivery.finished or delivery.finished:
+                        delivery.finished.insert(0, delivery.work / FOLDER)
+                    if job.delivery.finished and number < last:
+                        delivery.finished.append(job.delivery.work.parent)
+                    raise
+            current = Source(folder)
             if number < last:
-                records.append(result.record)
-                delivery.finished.append(result.output)
+                records.append(current.record)
+                delivery.finished += [delivery.work / FOLDER, folder]
             else:
                 delivery.finished.clear()
-            current = Source(result.output)
     return result
+
+
+def _identity(recipe: Recipe, original: Source) -> dict[str, Any]:
+    """Finished steps are not run again, so their data is known by its name."""
+    steps = [(step.command, step.teacher, deciding(step.options), step.options.data) for step in recipe.steps]
+    return {"kind": "recipe", "the model": original.fingerprint, "the recipe's steps or data": steps}
+
+
+def _sharing_a_cache(steps: list[Step], folder: Path) -> list[Step]:
+    """Stages of distillation mostly read the same samples."""
+    options = [step.options for step in steps]
+    stages = [o for o in options if isinstance(o, DistillOptions) and o.can_cache]
+    shared = {id(o): replace(o, cache=o.cache or str(folder)) for o in stages if len(stages) > 1}
+    return [replace(step, options=shared.get(id(step.options), step.options)) for step in steps]
+
+
+def _evaluate(step: Step, original: Source, current: Source) -> dict[str, Any]:
+    record = evaluate([original, current] if current is not original else [original], step.options)
+    if not step.options.quiet:
+        show_results(record, stderr=True)
+    return record
 
 
 def _check(recipe: Recipe, original: Source) -> None:
@@ -74,16 +104,12 @@ def _check(recipe: Recipe, original: Source) -> None:
                 continue
             if step.command in barred:
                 raise ParedownError(barred[step.command])
-            # Without its length, a job reads only the start of a large corpus.
-            options = replace(step.options, tokens=None) if isinstance(step.options, TrainOptions) else step.options
-            job = _job(replace(step, options=options), current, original)
+            job = _job(replace(step, options=replace(step.options, output=recipe.output)), current, original)
         if isinstance(step.options, PruneOptions):
             shapes = [candidate.shape for candidate in job.candidates]
             current = current.foreseen({field: max(shape[field] for shape in shapes) for field in shapes[0]})
             if step.options.uneven:
                 barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
-            if job.tokens:
-                barred["distill"] = "A student with a trimmed vocabulary cannot be distilled. Trim in a later step."
 
 
 def _job(step: Step, current: Source, original: Source) -> Job:

@@ -3,47 +3,62 @@
 import hashlib
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from paredown.data.overlap import Overlap
 from paredown.data.reading import Reading
-from paredown.data.samples import Document, Encoder, Sample, count_tokens, length, take
+from paredown.data.samples import Document, Encoder, Sample, count_tokens, digest, length, take
 from paredown.errors import ParedownError
 
 OWN_TEXT = "the model's own text"
 OWN_SHARE = 1 / 6  # of a mix, at least: it keeps alive the abilities that the user's data does not exercise
+HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each
 _NOISE_SHARE = 1 / 8
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
-_HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each
+_MOST_HELD = 3_000_000  # tokens; any more are counted and forgotten
+
+Choice = Sequence[bool]  # for each of the first samples, whether it is used
 
 
 @dataclass
 class Corpus:
-    """No sample is in two parts."""
+    """No sample is in two parts. The user's are tokenized anew in each pass, so there may be any amount of them."""
 
-    user: list[Sample] = field(default_factory=list)  # shuffled; as much as `load` has tokenized
+    user: list[Sample] = field(default_factory=list)  # the start of the first pass, as far as `load` has gone
     own: list[Sample] = field(default_factory=list)
     validation: list[Sample] = field(default_factory=list)
     held_out: dict[str, list[Sample]] = field(default_factory=dict)  # by source
     notes: list[str] = field(default_factory=list)
-    unread: Iterator[list[Sample]] = field(default_factory=lambda: iter(()))
+    helpings: Callable[[int], Iterator[list[Sample]]] = lambda _: iter(())  # of the user's data, by the pass's number
+    fingerprint: str = ""
+    counted: int = 0  # the user's data has at least this many tokens
 
     def load(self, tokens: float) -> int:
         """Tokenize the user's data until there are `tokens`, or no more. Returns how many there are."""
         loaded = count_tokens(self.user)
-        while loaded < tokens and (more := next(self.unread, None)) is not None:
+        while loaded < tokens and (more := next(self._unloaded, None)) is not None:
             self.user += more
             loaded += count_tokens(more)
         return loaded
 
-    def add_own(self, samples: list[Sample], eval_tokens: int, validation_tokens: int, learn: bool) -> None:
+    def count(self, tokens: float) -> int:
+        """As `load`, but in bounded memory."""
+        if (loaded := self.load(min(tokens, _MOST_HELD))) < _MOST_HELD:
+            return loaded
+        while self.counted < tokens and (more := next(self._uncounted, None)) is not None:
+            self.counted += count_tokens(more)
+        return max(loaded, self.counted)
+
+    def hold_out(self, name: str, samples: list[Sample], eval_tokens: float, validation_tokens: float) -> list[Sample]:
+        """Set the first of some written samples aside, and return the others."""
         if held_out := take(samples[: len(samples) // 2], eval_tokens):
-            self.held_out[OWN_TEXT] = held_out
+            self.held_out[name] = held_out
         samples = samples[len(held_out) :]
         validation = take(samples[: len(samples) // 2], validation_tokens)
         self.validation += validation
-        self.own = samples[len(validation) :] if learn else []
+        return samples[len(validation) :]
 
     def calibration(self, tokens: int, rng: random.Random, vocabulary: int = 0) -> list[Sample]:
         """About `tokens` tokens without repeats. The model's own make up for any that the user's lack.
@@ -58,25 +73,46 @@ class Corpus:
         samples = own + take(self.user, tokens - count_tokens(own))
         return rng.sample(samples, len(samples))
 
-    def endless(self, rng: random.Random) -> Iterator[Sample]:
-        """The user's samples and the model's own, mixed in proportion to their amounts, pass after pass."""
-        own = count_tokens(self.own)
-        share = own / (own + self.load(4 * own + 1))
-        share = max(share, OWN_SHARE) if own else 0.0
-        passes = _passes(self.own, rng), self._user_passes(rng)
+    def first_pass(self) -> Iterator[Sample]:
+        return itertools.chain.from_iterable(self.helpings(0))
+
+    def endless(
+        self, seed: int, share: float | None = None, seen: int = 0, chosen: tuple[Choice, Choice] | None = None
+    ) -> Iterator[Sample | None]:
+        """The user's samples and a `share` of the model's own, pass after pass, with None after each pass.
+
+        By default the two mix in proportion to their amounts. The `seen` tokens that calibration took come last in the
+        first pass. Only the `chosen` samples are used, of the model's own and of the user's.
+        """
+        own, rng = count_tokens(self.own), random.Random(seed)
+        user = self.count(5 * own + 1)
+        if not (own and user):
+            share = float(not user)
+        elif share is None:
+            share = max(own / (own + user), OWN_SHARE)
+        sides = (
+            _passes(lambda n: [rng.sample(self.own, len(self.own)) if n else self.own], seen * OWN_SHARE),
+            _passes(self.helpings, seen * (1 - OWN_SHARE)),
+        )
+        if chosen:
+            sides = (
+                _passes(lambda n: _picked(self.own, chosen[0], rng if n else None), 0),
+                _passes(lambda n: _picked(self.first_pass(), chosen[1], rng if n else None), 0),
+            )
         given = [0, 0]
         while True:
             side = 0 if given[0] < share * (sum(given) + 1) else 1
-            sample = next(passes[side])
-            given[side] += len(sample)
-            yield sample
+            if (sample := next(sides[side])) is not None or side == (share < 1):
+                given[side] += len(sample or ())
+                yield sample
 
-    def _user_passes(self, rng: random.Random) -> Iterator[Sample]:
-        yield from list(self.user)
-        for more in self.unread:
-            self.user += more
-            yield from more
-        yield from _passes(self.user, rng)
+    @cached_property
+    def _unloaded(self) -> Iterator[list[Sample]]:
+        return self.helpings(0)
+
+    @cached_property
+    def _uncounted(self) -> Iterator[list[Sample]]:
+        return self.helpings(0)
 
 
 def divide(
@@ -87,13 +123,13 @@ def divide(
     validation_tokens: int,
     seed: int,
 ) -> Corpus:
-    """Set the held-out parts of the user's data aside, before any use."""
-    corpus, rng = Corpus(), random.Random(seed)
+    """Set the held-out parts of the user's data aside, before any use. They come from each source's first window."""
+    corpus, fingerprint = Corpus(), hashlib.sha256()
     for reading in eval_data:
         corpus.held_out[unique_name(reading.name, corpus.held_out)] = spread(reading, encoder, eval_tokens)
     overlap = Overlap(document for reading in eval_data for document in reading.documents)
     taken: set[Document] = set()
-    streams = []
+    sources = []
     for reading in data:
         if not (documents := overlap.remove(reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
@@ -103,18 +139,29 @@ def divide(
             continue
         taken |= pieces
         # The order depends on the text alone, so every command holds out the same passages whatever its seed.
-        ordered = sorted(pieces, key=_digest)
-        part = max(1, int(len(ordered) * _HELD_OUT_SHARE)) if len(ordered) >= 3 else 0
+        digests, ordered = zip(*sorted((digest(piece), piece) for piece in pieces), strict=True)
+        fingerprint.update(b"".join(digests))
+        part = max(1, int(len(ordered) * HELD_OUT_SHARE)) if len(ordered) >= 3 else 0
         parts = iter(ordered)
         if not eval_data and (held_out := _set_aside(parts, part, encoder, eval_tokens)):
             corpus.held_out[unique_name(reading.name, corpus.held_out)] = held_out
         elif not eval_data:
             corpus.notes.append(f"{reading.name} is too small to hold a part out, so nothing is measured on it.")
         corpus.validation += _set_aside(parts, part, encoder, validation_tokens / len(data))
-        rest = list(parts)
-        stream = _encoded(rng.sample(rest, len(rest)), encoder)
-        streams.append(itertools.chain(_usable(take(stream, 1), reading, encoder), stream))
-    corpus.unread = _rounds(streams, {s for part in (*corpus.held_out.values(), corpus.validation) for s in part}, rng)
+        sources.append((list(parts), reading.later))
+        _usable(take(_encoded(sources[-1][0], encoder), 1), reading, encoder)
+
+    def samples(
+        first: list[Document], later: Callable[[], Iterable[list[Document]]], rng: random.Random
+    ) -> Iterator[Sample]:
+        yield from _encoded(rng.sample(first, len(first)), encoder)
+        for window in later():
+            pieces = [piece for piece in dict.fromkeys(encoder.pieces(overlap.remove(window))) if piece not in taken]
+            yield from _encoded(rng.sample(pieces, len(pieces)), encoder)
+
+    barred = {sample for part in (*corpus.held_out.values(), corpus.validation) for sample in part}
+    corpus.helpings = partial(_helpings, [partial(samples, *source) for source in sources], barred, seed)
+    corpus.fingerprint = fingerprint.hexdigest()[:16]
     corpus.notes += [note for reading in (*data, *eval_data) for note in reading.notes]
     return corpus
 
@@ -155,21 +202,31 @@ def _set_aside(documents: Iterator[Document], most: int, encoder: Encoder, token
     return take(_encoded(list(itertools.islice(documents, most)), encoder), tokens)
 
 
-def _rounds(streams: Sequence[Iterator[Sample]], barred: set[Sample], rng: random.Random) -> Iterator[list[Sample]]:
-    """Shuffled helpings with an equal share from each source that has any left."""
+def _helpings(
+    sources: Sequence[Callable[[random.Random], Iterator[Sample]]], barred: set[Sample], seed: int, number: int
+) -> Iterator[list[Sample]]:
+    """One pass, in shuffled helpings with an equal share from each source that has any left."""
+    rng = random.Random(f"{seed} {number}" if number else seed)
+    streams = [source(rng) for source in sources]
     while helping := [sample for stream in streams for sample in take(stream, _HELPING / len(streams))]:
         rng.shuffle(helping)
         yield [sample for sample in helping if sample not in barred]
 
 
-def _passes(samples: list[Sample], rng: random.Random) -> Iterator[Sample]:
-    while samples:
-        yield from rng.sample(samples, len(samples))
+def _passes(helpings: Callable[[int], Iterable[list[Sample]]], late: float) -> Iterator[Sample | None]:
+    for number in itertools.count():
+        rest = itertools.chain.from_iterable(helpings(number))
+        samples = itertools.chain(rest, take(rest, 0 if number else late))
+        if (first := next(samples, None)) is None:
+            raise ParedownError("Nothing is left to train on once the held-out parts are set aside. Give more data.")
+        yield from itertools.chain([first], samples, [None])
+
+
+def _picked(samples: Iterable[Sample], choice: Choice, rng: random.Random | None) -> Iterator[list[Sample]]:
+    picked = itertools.compress(itertools.islice(samples, len(choice)), choice)
+    while helping := take(picked, _HELPING):
+        yield rng.sample(helping, len(helping)) if rng else helping
 
 
 def _encoded(documents: Iterable[Document], encoder: Encoder) -> Iterator[Sample]:
     return (sample for document in documents for sample in encoder.encode([document]))
-
-
-def _digest(document: Document) -> bytes:
-    return hashlib.sha256(repr(document).encode()).digest()

@@ -1,6 +1,6 @@
 """Token-by-token generation for a batch of prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from inspect import signature
 from typing import Any
 
@@ -20,14 +20,21 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
 
 @torch.no_grad()
 def decode(
-    model: Any, prompts: Sequence[Sequence[int]], ends: set[int], limit: int, temperature: float = 0, seed: int = 0
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    ends: Collection[int],
+    limit: int | Sequence[int],
+    temperature: float = 0,
+    seed: int = 0,
 ) -> Iterator[dict[int, int]]:
-    """Yield {prompt number: next token} until each has written an end token or `limit` tokens. 0 is greedy.
+    """Yield {prompt number: next token} until each has written an end token or its `limit`. 0 is greedy.
 
     Unlike transformers' `generate`, this stops computing the rows that have ended, and never copies the cache to grow
     it. Both matter for the wide batches in which a model writes its own data.
     """
-    width = max(map(len, prompts))
+    limits = [limit] * len(prompts) if isinstance(limit, int) else limit
+    width, limit = max(map(len, prompts)), max(limits)
+    last = max(len(prompt) + most for prompt, most in zip(prompts, limits, strict=True)) - 1  # ended rows may linger
     ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
     pads = torch.tensor([width - len(prompt) for prompt in prompts], device=model.device)
     positions = torch.arange(width + limit, device=model.device) - pads[:, None]  # negative on the padding
@@ -40,7 +47,7 @@ def decode(
         logits = model(
             input_ids=ids,
             attention_mask=positions[:, :length] >= 0,
-            position_ids=positions[:, length - ids.shape[1] : length].clamp(min=0),
+            position_ids=positions[:, length - ids.shape[1] : length].clamp(0, last),
             use_cache=True,
             logits_to_keep=torch.tensor([-1]),  # a slice is not contiguous, and torch then copies the head for each row
             **{cache_argument: cache},
@@ -48,7 +55,7 @@ def decode(
         ids = _choose(logits, temperature, generator)
         written = {row: token for row, token in zip(rows, ids[:, 0].tolist(), strict=True) if row in running}
         yield written
-        running -= {row for row, token in written.items() if token in ends}
+        running -= {row for row, token in written.items() if token in ends or length + 1 - width >= limits[row]}
         if not running:
             return
         if len(running) < 0.85 * len(rows):  # dropping rows copies the cache, so let a few gather first

@@ -16,6 +16,8 @@ class Overlap:
         self.runs = {run for text in texts for run, _ in _runs(text.splitlines(keepends=True))}
 
     def remove(self, documents: Iterable[Document]) -> list[Document]:
+        if not self.documents:
+            return list(documents)
         remains = (self._without_runs(document) for document in documents if document not in self.documents)
         return [document for document in remains if not isinstance(document, str) or document.strip()]
 

@@ -2,65 +2,82 @@
 
 import csv
 import gzip
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from paredown.data.rows import to_document
+from paredown.data.rows import to_document, to_prompt
 from paredown.data.samples import Document, length
 from paredown.errors import ParedownError, first_line
 
 Rows = Iterator[tuple[str, Any]]  # where it stands, and the row
 
 _TEXT_PIECE = 2_000_000  # characters of a text file in one document
-_MOST_LOCAL = 250_000_000  # characters
-_MOST_STREAMED = 20_000_000
+_LOCAL_WINDOW, _HUB_WINDOW = 250_000_000, 20_000_000  # characters that are held at a time
+_OPEN_FILES = 128
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}")
 
 
 @dataclass(frozen=True)
 class Reading:
     name: str
-    documents: list[Document]
+    documents: list[Document]  # the first window
     notes: list[str]  # on whatever was left out
+    later: Callable[[], Iterable[list[Document]]] = tuple  # reads the windows after it, anew on each call
 
 
-def read(source: str, column: str | None, characters: int = 0, held_out: bool = False) -> Reading:
-    """The documents of one source. Reading stops at a limit, which `characters` can raise."""
+def read(source: str, column: str | None, held_out: bool = False, prompts: bool = False) -> Reading:
+    """The documents of one source. As `prompts`, each row and each line of a text file is a chat to be answered."""
     path = Path(source).expanduser()
     notes: list[str] = []
     if path.exists():
-        files = _files(path, notes)
-        limit = max(characters, _MOST_LOCAL) // len(files)
-        streams = [_file_rows(file) for file in files]
+        size, openers = _LOCAL_WINDOW, [partial(_file_rows, file, prompts) for file in _files(path, notes)]
     elif _HUB_NAME.fullmatch(source) and _reader(path) is None and not path.parent.is_dir():
-        limit, streams = max(characters, _MOST_STREAMED), [_hub_rows(source, held_out, notes)]
+        size, openers = _HUB_WINDOW, [partial(_hub_rows, source, held_out, notes)]
     else:
         raise ParedownError(f"The data {source} does not exist. Give a file, a folder or a hub data set (owner/name).")
-    documents, empty, cut_short = [], 0, False
-    for rows in streams:
-        room = limit
-        for where, row in rows:
-            if room <= 0:
-                cut_short = True
-                break
-            if document := to_document(row, column, where):
-                documents.append(document)
-                room -= length(document)
-            else:
-                empty += 1
-    if not documents:
+
+    def windows() -> Iterator[list[Document]]:
+        convert = to_prompt if prompts else to_document
+        return _windows(((convert(row, column, where) for where, row in rows()) for rows in openers), size)
+
+    def later() -> Iterator[list[Document]]:
+        return ([*filter(None, window)] for window in itertools.islice(windows(), 1, None))
+
+    rows = next(windows(), [])
+    if not (documents := [*filter(None, rows)]):
         raise ParedownError(f"The data {source} is empty. Give data with some text in it, or leave it out.")
-    name = public_name(source)
-    if empty:
-        notes.append(f"{empty} empty rows were skipped")
-    if cut_short:
-        notes.append(f"only the first {sum(map(length, documents)):,} characters were read")
-    return Reading(name, documents, [f"{name}: {note}." for note in notes])
+    name, characters = public_name(source), sum(map(length, documents))
+    if len(rows) > len(documents):
+        notes.append(f"{len(rows) - len(documents)} empty rows were skipped")
+    if characters >= size and (held_out or prompts):
+        notes.append(f"only the first {characters:,} characters were read")
+    return Reading(name, documents, [f"{name}: {note}." for note in notes], later if characters >= size else tuple)
+
+
+def _windows(files: Iterable[Iterator[Document]], size: int) -> Iterator[list[Document]]:
+    """Of `size` characters, but for the last. The files take turns, and within a window each keeps its order."""
+    waiting = enumerate(files)
+    turns = deque(itertools.islice(waiting, _OPEN_FILES))
+    while turns:
+        parts: dict[int, list[Document]] = {}
+        room = size
+        while turns and room > 0:
+            number, documents = turns.popleft()
+            if (document := next(documents, None)) is None:
+                turns.extend(itertools.islice(waiting, 1))
+            else:
+                parts.setdefault(number, []).append(document)
+                room -= length(document)
+                turns.append((number, documents))
+        yield [document for number in sorted(parts) for document in parts[number]]
 
 
 def public_name(source: str) -> str:
@@ -88,11 +105,11 @@ def _reader(path: Path) -> Callable[[Path], Rows] | None:
     return _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def _file_rows(path: Path) -> Rows:
+def _file_rows(path: Path, by_line: bool) -> Rows:
     reader = _reader(path)
     assert reader
     try:
-        yield from reader(path)
+        yield from _text(path, by_line) if reader is _text else reader(path)
     except ParedownError:
         raise
     except UnicodeError as error:
@@ -107,9 +124,9 @@ def _open(path: Path) -> IO[str]:
     return path.open(encoding="utf-8-sig")
 
 
-def _text(path: Path) -> Rows:
+def _text(path: Path, by_line: bool = False) -> Rows:
     with _open(path) as file:
-        while piece := file.read(_TEXT_PIECE):
+        for piece in filter(str.strip, file) if by_line else iter(partial(file.read, _TEXT_PIECE), ""):
             if "\0" in piece:
                 raise UnicodeError
             yield str(path), piece

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paredown.data.samples import Chat, Document, Example
+from paredown.data.samples import Chat, Document, Example, Whole
 from paredown.errors import ParedownError
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -28,10 +28,26 @@ def to_document(row: Any, column: str | None, where: str) -> Document:
     document = _from_cells(row, cells, column, where)
     label = next((cells[name] for name in _LABELS if name in cells), None)
     if not isinstance(document, str) or not document or not isinstance(label, int | float | str):
-        return document
+        return Whole(document) if type(document) is str else document
     example = document if isinstance(document, Example) else Example(document)
     example.label = label if isinstance(label, str) else int(label) if float(label).is_integer() else str(label)
     return example
+
+
+def to_prompt(row: Any, column: str | None, where: str) -> Chat:
+    """A chat that awaits an answer. Any answer that the row has is dropped."""
+    cells = {str(name).strip().lower(): value for name, value in row.items()} if isinstance(row, Mapping) else {}
+    asked = next((prompt for prompt, _ in _PAIRS if prompt in cells), None)
+    if asked and column is None and not cells.keys() & _CHATS:
+        document: Document = (
+            _chat(cells[asked], where) if isinstance(cells[asked], list) else _question(cells, asked, where)
+        )
+    else:
+        document = to_document(row, column, where)
+    if isinstance(document, str):
+        document = (("user", document.strip()),)
+    last = max((turn for turn, (role, content) in enumerate(document, 1) if role == "user" and content), default=0)
+    return document[:last]
 
 
 def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | None, where: str) -> Document:
@@ -66,12 +82,14 @@ def _pair(cells: Mapping[str, Any], prompt: str, answer: str, where: str) -> Cha
     asked, answered = cells[prompt], cells[answer]
     if isinstance(asked, list) and isinstance(answered, list):
         return _chat(asked + answered, where)
-    parts = (_text(part, where) for part in (asked, cells.get("input") or cells.get("context")))
-    system = _text(cells.get("system"), where)
-    turns = ("user", "\n\n".join(filter(None, parts))), ("assistant", _text(answered, where))
-    if not turns[1][1]:
-        return ()
-    return (("system", system), *turns) if system else turns
+    question, text = _question(cells, prompt, where), _text(answered, where)
+    return (*question, ("assistant", text)) if text else ()
+
+
+def _question(cells: Mapping[str, Any], prompt: str, where: str) -> Chat:
+    parts = (_text(part, where) for part in (cells[prompt], cells.get("input") or cells.get("context")))
+    turn, system = ("user", "\n\n".join(filter(None, parts))), _text(cells.get("system"), where)
+    return (("system", system), turn) if system else (turn,)
 
 
 def _text_or_chat(value: Any, where: str) -> Document:

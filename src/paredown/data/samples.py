@@ -24,6 +24,10 @@ class Example(str):
     parts: tuple[str, ...] = ()
 
 
+class Whole(str):
+    """The text of a row, or the last passage of one: a document ends with it."""
+
+
 @dataclass(frozen=True)
 class Sample:
     ids: tuple[int, ...]
@@ -31,6 +35,7 @@ class Sample:
     own_chat: bool = False  # a chat that the model wrote itself
     label: int = -1  # for a classifier: the right class, if it is known
     segments: tuple[int, ...] = ()  # for a classifier: which part of a pair each token is in
+    attempt: bool = False  # the student wrote it, so its tokens are no labels
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -45,9 +50,14 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, length: int, ends: Collection[int] = ()) -> None:
         self.tokenizer, self.length, self.ends = tokenizer, length, ends
-        self.skipped = 0
+        self.separator: list[int] = []  # follows the text of a row
+        self.unanswered: set[int] = set()
         framed, plain = tokenizer("a")["input_ids"], self._tokenize("a")["input_ids"]
         self.start: list[int] = framed[: framed.index(plain[0])] if plain else []  # GLM's is two tokens
+
+    @property
+    def skipped(self) -> int:
+        return len(self.unanswered)
 
     def pieces(self, documents: Sequence[Document]) -> Iterator[Document]:
         """Long texts in passages that end with a line or else a word; a small source in smaller ones."""
@@ -56,7 +66,11 @@ class Encoder:
             rf".{{1,{size}}}\Z|.{{{size // 2},{size}}}\n|.{{{size // 2},{size}}}(?= )|.{{{size}}}", re.DOTALL
         )
         for document in documents:
-            yield from piece.findall(document) if isinstance(document, str) else [document]
+            if isinstance(document, str):
+                *passages, last = piece.findall(document) or [document]
+                yield from (*passages, Whole(last) if isinstance(document, Whole) else last)
+            else:
+                yield document
 
     def encode(self, documents: Iterable[Document]) -> list[Sample]:
         samples = []
@@ -66,7 +80,7 @@ class Encoder:
             elif (sample := self._chat(document)).targets:
                 samples.append(sample)
             else:
-                self.skipped += 1
+                self.unanswered.add(hash(document))
         return samples
 
     def recode(self, sample: Sample, tokenizer: Any) -> list[Sample]:
@@ -81,8 +95,19 @@ class Encoder:
                 return self._tokenize(document)["input_ids"]
         return self.start + self._tokenize(document)["input_ids"]
 
+    def continued(self, prompt: Document, text: str, ended: bool) -> list[Sample]:
+        """What another model has written after a prompt. An answer that was cut off gets no end token."""
+        if isinstance(prompt, str):
+            return self._windows(prompt + text)
+        if ended:
+            return self.encode([(*prompt, ("assistant", text))])
+        before = self.prompt(prompt)
+        ids = (*before, *self._tokenize(text)["input_ids"])[: self.length]
+        return [Sample(ids, tuple(at >= len(before) for at in range(len(ids))))] * (len(ids) > len(before))
+
     def _windows(self, text: str) -> list[Sample]:
-        ids, step = self._tokenize(text)["input_ids"], self.length - len(self.start)
+        ids = self._tokenize(text)["input_ids"] + self.separator * isinstance(text, Whole)
+        step = self.length - len(self.start)
         windows = (tuple(self.start + ids[start : start + step]) for start in range(0, len(ids), step))
         return [Sample(window, (True,) * len(window)) for window in windows if len(window) > 1]
 
@@ -134,6 +159,10 @@ def length(document: Document) -> int:
     return len(document) if isinstance(document, str) else sum(len(content) for _, content in document)
 
 
+def digest(content: object) -> bytes:
+    return hashlib.sha256(repr(content).encode()).digest()
+
+
 def scored_text(sample: Sample, tokenizer: Any, start: int = 0) -> str:
     ids = [token for token, scored in zip(sample.ids[start:], sample.scored[start:], strict=True) if scored]
     return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -154,7 +183,7 @@ def take(samples: Iterable[Sample], tokens: float) -> list[Sample]:
 
 def describe(samples: Sequence[Sample]) -> dict[str, Any]:
     """What identifies the samples, without giving their text away."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for sample in samples:
-        digest.update(repr(sample.ids).encode() + bytes(sample.scored))
-    return {"samples": len(samples), "tokens": count_tokens(samples), "fingerprint": digest.hexdigest()[:16]}
+        hashed.update(repr(sample.ids).encode() + bytes(sample.scored))
+    return {"samples": len(samples), "tokens": count_tokens(samples), "fingerprint": hashed.hexdigest()[:16]}

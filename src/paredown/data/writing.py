@@ -1,18 +1,24 @@
-"""A language model writes its own data."""
+"""A language model writes its own data: from nothing, or as answers to given prompts."""
 
+import itertools
 import random
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from paredown.data.decoding import complete, decode, end_tokens
 from paredown.data.prompts import QUESTIONS, languages, question_start, seeds
-from paredown.data.samples import Encoder, Sample, count_tokens
+from paredown.data.reading import Reading
+from paredown.data.samples import Document, Encoder, Sample, digest
+from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.progress import Advance, unwatched
 
 _TEMPERATURE = 0.8
 _QUESTION_TOKENS = 12
 _ANSWER_TOKENS = 64, 160  # longer answers cost more for each token: every step reads the whole cache
+_ROW_TOKENS = _ANSWER_TOKENS[1] + 64  # with the prompt
 
 
 def write(
@@ -22,10 +28,14 @@ def write(
     rows: int,
     seed: int | str,
     advance: Advance = unwatched,
+    reader: Encoder | None = None,
 ) -> list[Sample]:
-    """Distinct texts and chats of about `tokens` tokens in all, prompts included. It writes up to `rows` at once."""
+    """Distinct texts and chats of about `tokens` tokens in all, prompts included. It writes up to `rows` at once.
+
+    They are in the tokens of the `reader`, if that is another model's encoder.
+    """
     rng, tokenizer = random.Random(seed), encoder.tokenizer
-    ends, chat = end_tokens(model, tokenizer), bool(tokenizer.chat_template)
+    chat = bool(tokenizer.chat_template)
     questions = _questions(model, encoder, min(tokens // 150, 8 * rows), rows, rng) if chat else []
     some = rng.sample(range(len(tokenizer)), min(len(tokenizer), 4000))
     pieces = tokenizer.batch_decode([[token] for token in some])
@@ -35,24 +45,82 @@ def write(
     samples: dict[Sample, None] = {}
     written = 0
     while tokens - written > 0.15 * tokens:
-        prompts: list[list[int]] = []
-        chats, expected = [], float(written)
+        prompts: list[tuple[Document, list[int]]] = []
+        expected = float(written)
         while len(prompts) < 8 or (len(prompts) < rows and expected < tokens):
-            chats.append(not isinstance(document := next(documents), str))
-            prompts.append(encoder.prompt(document)[limit - encoder.length :])
-            expected += len(prompts[-1]) + 0.7 * limit  # some answers end early
-        answers: list[list[int]] = [[] for _ in prompts]
-        for step in decode(model, prompts, ends, limit, _TEMPERATURE, rng.getrandbits(32)):
-            advance(len(step) if answers[0] else len(step) + sum(map(len, prompts)))
-            for row, token in step.items():
-                answers[row].append(token)
-        batch = [
-            Sample((*prompt, *answer), (not is_chat,) * len(prompt) + (True,) * len(answer), own_chat=is_chat)
-            for is_chat, prompt, answer in zip(chats, prompts, answers, strict=True)
-        ]
-        samples |= dict.fromkeys(batch)
-        written += count_tokens(batch)
+            prompts.append((document := next(documents), encoder.prompt(document)[limit - encoder.length :]))
+            expected += len(prompts[-1][1]) + 0.7 * limit  # some answers end early
+        batch, spent = _continue(model, encoder, reader, prompts, limit, rng, advance)
+        samples |= dict.fromkeys(replace(sample, own_chat=not all(sample.scored)) for sample in batch)
+        written += spent
     return list(samples)
+
+
+def answer(
+    model: Any,
+    encoder: Encoder,
+    prompts: Iterable[Document],
+    tokens: float,
+    rows: int,
+    seed: int | str,
+    advance: Advance = unwatched,
+    reader: Encoder | None = None,
+) -> list[Sample]:
+    """Answers to the prompts in turn, until there are `tokens` tokens. Each may fill its sample."""
+    rng, written = random.Random(seed), 0
+    rows = rows_of_length(rows, encoder.length)
+    waiting = ((prompt, encoder.prompt(prompt)) for prompt in prompts)
+    samples: dict[Sample, None] = {}
+    while written < tokens:
+        count = min(rows, 1 + 2 * (tokens - written) / encoder.length)
+        if not (some := list(itertools.islice(waiting, int(count)))):
+            break
+        batch, spent = _continue(model, encoder, reader, some, encoder.length, rng, advance)
+        samples |= dict.fromkeys(batch)
+        written += spent
+    return list(samples)
+
+
+def answerable(readings: Iterable[Reading], encoder: Encoder, notes: list[str]) -> list[Document]:
+    """The distinct prompts that leave room for an answer, in an order that depends on their text alone."""
+    prompts: dict[Document, None] = {}
+    for reading in readings:
+        fitting = [prompt for prompt in reading.documents if len(encoder.prompt(prompt)) <= 0.9 * encoder.length]
+        reason = f"too long to be answered within --seq-len {encoder.length}"
+        if not fitting:
+            raise ParedownError(f"All prompts of {reading.name} are {reason}. Raise it.")
+        if len(fitting) < len(reading.documents):
+            notes.append(f"{reading.name}: {len(reading.documents) - len(fitting)} prompts were {reason}.")
+        notes += reading.notes
+        prompts |= dict.fromkeys(fitting)
+    return sorted(prompts, key=digest)
+
+
+def _continue(
+    model: Any,
+    encoder: Encoder,
+    reader: Encoder | None,
+    prompts: list[tuple[Document, list[int]]],
+    limit: int,
+    rng: random.Random,
+    advance: Advance,
+) -> tuple[list[Sample], int]:
+    """A sample for each document and its tokens; and how many tokens that took."""
+    ends, rows = end_tokens(model, encoder.tokenizer), [ids for _, ids in prompts]
+    answers: list[list[int]] = [[] for _ in prompts]
+    limits = [min(limit, encoder.length - len(ids)) for ids in rows]
+    for step in decode(model, rows, ends, limits, _TEMPERATURE, rng.getrandbits(32)):
+        advance(len(step) if answers[0] else len(step) + sum(map(len, rows)))
+        for row, token in step.items():
+            answers[row].append(token)
+    samples = []
+    for (document, ids), written in zip(prompts, answers, strict=True):
+        if reader:
+            whole, before = (encoder.tokenizer.decode(part, skip_special_tokens=True) for part in (ids + written, ids))
+            samples += reader.continued(document, whole[len(before) :], written[-1] in ends)
+        else:
+            samples.append(Sample((*ids, *written), (isinstance(document, str),) * len(ids) + (True,) * len(written)))
+    return samples, sum(map(len, rows + answers))
 
 
 def _questions(model: Any, encoder: Encoder, count: int, rows: int, rng: random.Random) -> list[str]:
@@ -81,4 +149,9 @@ def _words(tokenizer: Any, ids: list[int], pieces: list[str]) -> list[str]:
 
 def most_rows(cache_bytes: int, room: int, hardware: Hardware) -> int:
     """As many rows as keep the device busy, with a cache of `cache_bytes` for each token that fits into `room`."""
-    return max(8, min(192 if hardware.is_cpu else 1024, room // (cache_bytes * (_ANSWER_TOKENS[1] + 64))))
+    return max(8, min(192 if hardware.is_cpu else 1024, room // (cache_bytes * _ROW_TOKENS)))
+
+
+def rows_of_length(rows: int, length: int) -> int:
+    """As many of this length as have the cache of `rows` usual ones."""
+    return max(1, rows * _ROW_TOKENS // max(_ROW_TOKENS, length))

@@ -1,88 +1,133 @@
-"""What a student learns from: hard labels, or a teacher's soft ones."""
+"""What a student learns from: the data's own labels, or a teacher's predictions and features."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
 
+from paredown.checkpoint.source import Source
+from paredown.data.decoding import complete, decode
+from paredown.distillation.features import Matching
 from paredown.distillation.steering import FULL_AT_LOSS, shifts
-from paredown.losses import RowLoss, divergence, output_loss
+from paredown.distillation.teacher import Teacher
+from paredown.losses import RowLoss, cross_entropy, divergence, output_loss
 from paredown.options import DistillOptions, TrainOptions
-from paredown.tasks import Batch, Task
-from paredown.training.objective import Objective, Phase
+from paredown.taps import record
+from paredown.tasks import Batch
+from paredown.training.objective import Objective, Phase, adamw
 
-# A step of AdamW has the size of the learning rate, so the default follows the size of the weights. Those of published
-# models differ tenfold, which no fixed rate serves.
-_RATE_PER_WEIGHT = 1.2e-3
+_LORA_SCALE = 10  # adapters start at zero and have few values, so they need larger steps
 
 
 class Learning(Objective):
-    """The cross-entropy with the data's own labels."""
+    """The cross-entropy with the data's own labels. `student` is a working copy of `source`."""
 
-    def __init__(self, student: Any, task: Task, options: TrainOptions) -> None:
+    def __init__(self, student: Any, source: Source, options: TrainOptions, learning_rate: float) -> None:
         super().__init__()
-        self.student, self.task, self.name, self.steering = student, task, "cross_entropy", 0.0
-        self.trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
-        sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in self.trained if weight.ndim > 1])
-        self.learning_rate = options.learning_rate or float(f"{_RATE_PER_WEIGHT * sizes.median().item():.2g}")
+        self.student, self.structure, self.task = student, source.structure, source.task
+        self.learning_rate, self.decay = learning_rate, options.weight_decay
+        self.name = "cross_entropy"
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.structure.blocks(self.student, self.structure.tower)
 
     def phases(self) -> list[Phase]:
-        return [Phase("student", self.trained, self.learning_rate)]
+        trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+        optimizer = partial(adamw, decay=self.decay, scales=list(map(self.rate_scale, trained)))
+        return [Phase("student", list(trained.values()), self.learning_rate, optimizer)]
+
+    def rate_scale(self, name: str) -> float:
+        return _LORA_SCALE if ".lora_" in name else 1
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {self.name: int((batch.labels >= 0).sum())}
+        return {"tokens": batch.tokens, self.name: int((batch.labels >= 0).sum())}
 
     def forward(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
-        def loss_for(rows: slice) -> RowLoss:
-            return lambda logits, at: cross_entropy(
-                logits.float(), batch.labels[rows][at], ignore_index=-1, reduction="none"
-            )
+        def loss(rows: slice, logits: Tensor, at: slice) -> tuple[Tensor, Tensor]:
+            values, gradient = cross_entropy(logits, batch.labels[rows][at])
+            return values.sum(), gradient
 
-        return {self.name: output_loss(self.task.features(self.student, batch), self.task.head(self.student), loss_for)}
+        features, head = self.task.features(self.student, batch), self.task.head(self.student)
+        return {self.name: output_loss(features, head, lambda rows: partial(loss, rows))}
 
 
 class Distillation(Learning):
-    """The divergence between two models' predictions, over their first `classes` classes: heads may be padded."""
+    """Predictions are compared over their first `classes` classes: heads may be padded.
+
+    Validation is on the predictions alone, at temperature 1, so that no loss on features can hide a worse model.
+    """
+
+    entries = ("attempt",)
 
     def __init__(
-        self, student: Any, teacher: Any, task: Task, classes: int, options: DistillOptions, ends: Collection[int] = ()
+        self,
+        student: Any,
+        source: Source,
+        options: DistillOptions,
+        learning_rate: float,
+        teacher: Teacher,
+        matching: Matching | None = None,
     ) -> None:
-        super().__init__(student, task, options)
-        self.name, self.classes, self.options, self.ends = options.loss, classes, options, ends
-        self.teachers = (teacher,)  # not a submodule: it is neither trained, wrapped nor saved
-        self.validation_features: dict[int, Tensor] = {}  # by the batch's identity
+        super().__init__(student, source, options, learning_rate)
+        self.options, self.teacher, self.matching, self.ends = options, teacher, matching, teacher.source.ends
+        heads = [each.structure.size("vocab" if self.task.generates else "labels") for each in (source, teacher.source)]
+        self.classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
+        weights = {options.loss: options.soft_weight, "cross_entropy": options.hard_weight}
+        self.terms = [name for name, weight in weights.items() if weight]  # on the predictions
+        self.name = " + ".join(self.terms + (matching.terms if matching else []))
+
+    def rate_scale(self, name: str) -> float:
+        if self.matching and name.startswith("matching."):
+            return self.matching.learning_rate / self.learning_rate
+        return super().rate_scale(name)
 
     def before_training(self, loss: float) -> None:
-        self.steering = round(self.options.anti_loop * self.task.generates * min(1.0, loss / FULL_AT_LOSS), 2)
+        steers = self.task.generates and self.options.soft_weight > 0
+        damage = min(1.0, loss / self.options.soft_weight / FULL_AT_LOSS) if steers else 0
+        self.memory["steering"] = round(self.options.anti_loop * damage, 2)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {self.options.loss: len(batch.labels)}
+        features = self.matching.terms if self.matching else []
+        return dict.fromkeys(self.terms, len(batch.labels)) | dict.fromkeys(("tokens", *features), batch.tokens)
 
     def forward(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
-        options, task, teacher = self.options, self.task, self.teachers[0]
-        taught = self.validation_features.get(id(batch))
-        if taught is None:
-            with torch.no_grad():
-                taught = task.features(teacher, batch)
-            if phase is None:
-                self.validation_features[id(batch)] = taught
+        if self.matching is None or (phase is None and self.terms):
+            taught = self.teacher.features(batch, again=phase is None)
+            return self._on_predictions(self.task.features(self.student, batch), taught, batch, phase)
+        with torch.no_grad(), record(self.teacher.model, *self.matching.theirs) as theirs:
+            taught = self.task.features(self.teacher.model, batch)
+        with record(self.student, *self.matching.ours) as ours:
+            features = self.task.features(self.student, batch)
+        losses = self.matching(ours, theirs, batch.real)
+        if self.terms:
+            return self._on_predictions(features, taught, batch, phase) | losses
+        # A sharded block is gathered for the backward pass only when a gradient reaches its output.
+        return {name: loss + 0 * features[0, 0] for name, loss in losses.items()}
 
-        steer = shifts(batch.samples, self.ends, self.steering) if self.steering and phase else None
+    def attempt(self, prompts: Sequence[Sequence[int]], limits: Sequence[int], seed: int) -> list[list[int]]:
+        """The student's own continuations."""
+        return complete(decode(self.student, prompts, self.ends, limits, temperature=1, seed=seed))
+
+    def _on_predictions(self, features: Tensor, taught: Tensor, batch: Batch, phase: str | None) -> dict[str, Tensor]:
+        options, steering = self.options, self.memory.get("steering") if phase else None
+        steer = shifts(batch.samples, self.ends, steering) if steering else None
+        temperature = options.temperature if phase else 1
+
+        def loss(labels: Tensor, target: Tensor, logits: Tensor, at: slice) -> tuple[Tensor, Tensor]:
+            parts = []
+            if options.soft_weight:
+                soft = divergence(logits, target[at, : self.classes], options.loss, temperature, options.jsd_beta)
+                parts.append((options.soft_weight, *soft))
+            if options.hard_weight:
+                parts.append((options.hard_weight, *cross_entropy(logits, labels[at])))
+            first, *others = (gradient if weight == 1 else gradient.mul_(weight) for weight, _, gradient in parts)
+            return torch.stack([weight * values.sum() for weight, values, _ in parts]), sum(others, first)
 
         def loss_for(rows: slice) -> RowLoss:
-            target = self._head(teacher, taught[rows])
-            if steer:
-                target = steer.apply(target, rows)
-            return lambda logits, at: divergence(
-                logits, target[at], options.loss, options.temperature, options.jsd_beta
-            )
+            target = self.teacher.head(taught[rows]) if options.soft_weight else taught
+            return partial(loss, batch.labels[rows], steer.apply(target, rows) if steer else target)
 
-        features = task.features(self.student, batch)
-        return {options.loss: output_loss(features, partial(self._head, self.student), loss_for)}
-
-    def _head(self, model: Any, features: Tensor) -> Tensor:
-        logits = self.task.head(model)(features)
-        return logits if logits.shape[1] == self.classes else logits[:, : self.classes]
+        terms = output_loss(features, self.task.head(self.student), loss_for, self.classes)
+        return dict(zip(self.terms, terms, strict=True))

@@ -1,25 +1,37 @@
 """Trains a model, on a teacher's predictions or on the data itself, from stored weights to stored weights."""
 
-import itertools
-import random
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from paredown.checkpoint.source import Source, check_comparable
-from paredown.data.corpus import Corpus
-from paredown.data.decoding import end_tokens
-from paredown.data.samples import take
+from paredown.checkpoint.source import Source
+from paredown.distillation.cache import Cache
+from paredown.distillation.features import Matching, pair
+from paredown.distillation.feed import Feed
+from paredown.distillation.lessons import Lessons
 from paredown.distillation.objective import Distillation, Learning
-from paredown.errors import ParedownError
+from paredown.distillation.setup import Setup
+from paredown.distillation.student import compile_blocks, default_rate, finished_tensors, working_copy
+from paredown.distillation.teacher import Teacher
 from paredown.hardware import Hardware
 from paredown.options import DistillOptions, TrainOptions
-from paredown.progress import Advance, unwatched
-from paredown.tasks import Batch, Task
+from paredown.plan import Plan
+from paredown.processes import ALONE
+from paredown.progress import Advance
+from paredown.shelf import Shelf
+from paredown.training.checkpoints import Checkpoints
+from paredown.training.curves import curves
 from paredown.training.fit import History, fit
-from paredown.tuning import strip_attention
+from paredown.training.placement import Placement
+from paredown.training.schedule import Schedule
+from paredown.tuning import attention, strip_attention
+
+_SHELF = 4_000_000_000  # bytes of the teacher's streams that may wait in RAM
+_STILL_FALLING = 0.99  # the last validation loss, as a share of the one before
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,19 @@ class Training:
     learning_rate: float
     anti_loop: float
     tokens: int
+    cached_tokens: int  # for which this process found the teacher's part in the cache
+    setup: Setup
     history: History
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        content["history"]["clock"] = [round(seconds, 3) for seconds in self.history.clock]
+        return content
+
+    @property
+    def still_falling(self) -> bool:
+        *earlier, (step, loss) = self.history.validation or [(0, 0)]
+        return bool(earlier) and step == self.history.kept_step and loss < _STILL_FALLING * earlier[-1][1]
 
     def notes(self) -> list[str]:
         history, notes = self.history, []
@@ -44,62 +68,85 @@ class Training:
         return notes
 
 
-def check_pair(student: Source, teacher: Source) -> None:
-    check_comparable([teacher, student])
-    if student.tokenizer.get_vocab() != teacher.tokenizer.get_vocab():
-        raise ParedownError(
-            f"{student.name} and {teacher.name} have different tokenizers, so their predictions cannot be compared. "
-            "Choose a teacher with the student's tokenizer, or train the student on text that this teacher wrote."
+@dataclass(frozen=True)
+class Recovery:
+    student: Source
+    teacher: Source | None  # None in fine-tuning
+    plan: Plan | None  # that made the student from the teacher
+    options: TrainOptions
+    hardware: Hardware
+    setup: Setup
+    folder: Path  # for its files
+    cache: Cache | None = None
+    writing_rows: int = 8
+
+    def run(
+        self, lessons: Lessons, schedule: Schedule, checkpoints: Checkpoints, advance: Advance
+    ) -> tuple[Iterator[dict[str, Tensor]], Training]:
+        """The trained tensors, and how training went. `advance` is told shares of the whole."""
+        hardware, setup, team = (
+            replace(self.hardware, pass_tokens=self.setup.pass_tokens),
+            self.setup,
+            self.hardware.team,
         )
+        validation = self.student.task.batches(lessons.corpus.validation, hardware)
+        with ExitStack() as stack:
+            objective = self._objective(stack, lessons.width)
+            teacher = objective.teacher if isinstance(objective, Distillation) else None
+            if teacher:
+                teacher.prepare(validation)
+            feed = Feed(lessons, objective, hardware, schedule.steps, ALONE if setup.shard else team, self.writing_rows)
+            placement = Placement(hardware.device, hardware.dtype, team, setup.shard, setup.offload)
+            draw = stack.enter_context(curves(self.options.tensorboard if team.is_chief else None))
+            history = fit(objective, feed, validation, schedule, placement, checkpoints, _watcher(draw, advance))
+        steering, cached = objective.memory.get("steering", 0.0), teacher.cached_tokens if teacher else 0
+        tokens = history.counts.get("tokens", 0)
+        training = Training(objective.name, objective.learning_rate, steering, tokens, cached, setup, history)
+        return finished_tensors(self.student, objective.student), training
+
+    def _objective(self, stack: ExitStack, width: int) -> Learning:
+        student, options = self.student, self.options
+        rate = options.learning_rate or default_rate(student)
+        model = working_copy(student, self.setup, options.seed)
+        if not (self.teacher and isinstance(options, DistillOptions)):
+            self._tune(stack, student, model, width)
+            return Learning(model, student, options, rate)
+        teacher = stack.enter_context(
+            teaching(self.teacher, self.hardware, self.setup.paged_teacher, self.folder, self.cache)
+        )
+        self._tune(stack, student, model, width)
+        self._tune(stack, self.teacher, teacher.model, width)
+        matching = None
+        if options.matches_features:
+            structures = student.structure, self.teacher.structure
+            matching = Matching(*structures, pair(*structures, self.plan, options.seed), options)
+        return Distillation(model, student, options, rate, teacher, matching)
+
+    def _tune(self, stack: ExitStack, source: Source, model: Any, width: int) -> None:
+        if isinstance(self.options, DistillOptions) and self.options.attention_weight:
+            stack.enter_context(attention(model, "eager"))  # no other kernel gives its maps
+        elif self.hardware.is_cpu:
+            stack.enter_context(strip_attention(model))
+        if self.options.compile:
+            compile_blocks(source, model, width)
 
 
-def recover(
-    student: Source,
-    teacher: Any,
-    corpus: Corpus,
-    options: TrainOptions,
-    hardware: Hardware,
-    *,
-    steps: int,
-    batch_tokens: int,
-    deadline: float | None = None,
-    advance: Advance = unwatched,
-) -> tuple[dict[str, Tensor], Training]:
-    """The trained tensors of `student`. `teacher` is already on the device, and is not used in fine-tuning."""
-    structure, task = student.structure, student.task
-    # The vocabulary matrices stay frozen: a short run sees few of their rows, and would pull those away from the rest.
-    trained = [name for name, weight in structure.weights.items() if not weight.dims & {"vocab", "labels"}]
-    model = hardware.place(student.model, trained)
-    objective: Learning = Learning(model, task, options)
-    if isinstance(options, DistillOptions):
-        heads = model.config.vocab_size, teacher.config.vocab_size
-        classes = heads[0] if heads[0] == heads[1] else min(*heads, len(student.tokenizer))
-        ends = end_tokens(teacher, student.tokenizer) if task.generates else set()
-        objective = Distillation(model, teacher, task, structure.shape.get("num_labels", classes), options, ends)
-    given = 0  # tokens
-
-    def updates(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-        nonlocal given
-        for step in itertools.count(1):
-            update: list[Batch] = []
-            while not update or given < (step - 0.5) * batch_tokens:  # what one step takes extra, the next spares
-                update.append(next(batches))
-                given += update[-1].tokens
-            yield update
-
-    passes = replace(hardware, pass_tokens=min(hardware.pass_tokens, batch_tokens))
-    stream = _batches(corpus, task, passes, random.Random(options.seed))
-    validation = task.batches(corpus.validation, hardware)
-    with strip_attention(objective.student):
-        history = fit(objective, updates(stream), validation, steps, hardware.dtype, deadline, advance)
-    stored = {name: parameter.detach() for name, parameter in student.model.named_parameters()}
-    stored |= {name: model.get_parameter(name).detach().to(stored[name]) for name in trained}
-    return stored, Training(objective.name, objective.learning_rate, objective.steering, given, history)
+@contextmanager
+def teaching(
+    source: Source, hardware: Hardware, paged: bool, folder: Path, cache: Cache | None = None
+) -> Iterator[Teacher]:
+    ram = _SHELF // (20 if hardware.is_cpu else hardware.team.local_size)
+    with source.placed(hardware, not paged) as model, closing(Shelf(ram, folder)) as shelf:
+        yield Teacher(model, source, shelf if paged else None, cache)
 
 
-def _batches(corpus: Corpus, task: Task, hardware: Hardware, rng: random.Random) -> Iterator[Batch]:
-    """Many steps' samples are batched at once, so that each batch is full and has rows of like length."""
-    samples = corpus.endless(rng)
-    while True:
-        batches = task.batches(take(samples, 12 * hardware.pass_tokens), hardware)
-        yield from rng.sample(batches, len(batches))
+def _watcher(draw: Callable[[History], None], advance: Advance) -> Callable[[History], None]:
+    shown = 0.0
+
+    def watch(history: History) -> None:
+        nonlocal shown
+        draw(history)
+        advance((done := len(history.losses) / history.steps) - shown)
+        shown = done
+
+    return watch

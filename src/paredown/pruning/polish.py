@@ -11,6 +11,8 @@ from paredown.calibration import Calibration, run_branch, token_weights
 from paredown.family import Branch
 from paredown.training.fit import fit
 from paredown.training.objective import Objective, Phase
+from paredown.training.placement import Placement
+from paredown.training.schedule import Schedule
 
 _RATE = 0.025  # times the size (RMS) of each weight
 _PASSES = 1.2
@@ -48,9 +50,10 @@ def polish(
     """Train the branch to turn the "pruned" stream into the "goal". Returns its tensors if the held-out error fell."""
     modules = tuple(f"{name}." for name in (*branch.modules, branch.closing_norm) if name)
     trained = {name: weight for name, weight in block.named_parameters() if name.startswith(modules)}
-    dtype = next(block.parameters()).dtype
+    some = next(block.parameters())
+    placement = Placement(some.device, some.dtype)
     for weight in trained.values():
-        weight.requires_grad_().data = weight.data.to(torch.float32, copy=True)
+        weight.requires_grad_()
 
     def rows(indices: Iterable[int]) -> Rows:
         pairs = [
@@ -61,7 +64,7 @@ def polish(
 
     size = min(max(1024, streams.tokens // 256), streams.tokens // 16)
 
-    def updates() -> Iterator[list[Rows]]:
+    def updates(_: int) -> Iterator[list[Rows]]:
         order = (
             i for _ in itertools.count() for i in torch.randperm(len(streams.learning), generator=generator).tolist()
         )
@@ -75,7 +78,8 @@ def polish(
     validation = [rows([index]) for index in streams.held_out]
     steps = round(_PASSES * streams.tokens / size)
     with torch.enable_grad():
-        history = fit(Reconstruction(block, branch, metric.to(dtype)), updates(), validation, steps, dtype)
+        objective = Reconstruction(block, branch, metric.to(placement.dtype))
+        history = fit(objective, updates, validation, Schedule(steps), placement)
     return {name: weight.detach() for name, weight in trained.items()} if history.kept_step else {}
 
 

@@ -14,7 +14,7 @@ from torch.nn.functional import cosine_similarity
 
 from paredown.calibration import Calibration, product, token_weights
 from paredown.errors import ParedownError
-from paredown.losses import RowLoss, log_probabilities, output_loss
+from paredown.losses import RowLoss, cross_entropy, log_probabilities, output_loss
 from paredown.progress import Advance, unwatched
 from paredown.structure import Structure
 from paredown.taps import Site, record
@@ -163,14 +163,15 @@ def _fisher_loss(generator: torch.Generator) -> Callable[[slice], RowLoss]:
     """Sum of sqrt(p) log p with random signs. It varies far less than the loss of labels drawn from p."""
     signs = torch.empty(0)
 
-    def loss(logits: Tensor, _: slice) -> Tensor:
+    def loss(logits: Tensor, _: slice) -> tuple[Tensor, Tensor]:
         nonlocal signs
         rows, classes = logits.shape
         if not len(signs):  # each row reads its own window of one long sequence
             signs = (torch.randint(2, (classes + 65_536,), generator=generator) * 2.0 - 1).to(logits.device)
         windows = signs.unfold(0, classes, 1)[torch.randint(65_536, (rows,), generator=generator)]
         predicted = log_probabilities(logits)
-        return (predicted * (predicted.detach() / 2).exp_().mul_(windows)).sum(-1)
+        weights = (predicted / 2).exp_().mul_(windows)
+        return (predicted * weights).sum(), weights - predicted.exp_().mul_(weights.sum(-1, keepdim=True))
 
     return lambda _: loss
 
@@ -178,7 +179,8 @@ def _fisher_loss(generator: torch.Generator) -> Callable[[slice], RowLoss]:
 def _own_loss(labels: Tensor) -> Callable[[slice], RowLoss]:
     """The task's loss, which gives the classic Taylor score. A row with no label takes the model's own answer."""
 
-    def loss(logits: Tensor, known: Tensor) -> Tensor:
-        return -log_probabilities(logits).gather(1, torch.where(known < 0, logits.argmax(-1), known)[:, None])
+    def loss(logits: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradient = cross_entropy(logits, torch.where(known < 0, logits.argmax(-1), known))
+        return values.sum(), gradient
 
     return lambda rows: lambda logits, at: loss(logits, labels[rows][at])

@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paredown.data.samples import Encoder
 from paredown.hardware import Hardware
-from paredown.losses import Head
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,14 @@ class Task(Protocol):
         """All samples, in batches that each suit one forward pass."""
         ...
 
+    def packed(self, rows: Sequence[Sequence[Any]], width: int, hardware: Hardware) -> list[Batch]:
+        """The same for training, from groups of samples that have at most `width` tokens each."""
+        ...
+
     def features(self, model: Any, batch: Batch) -> Tensor:
         """(predictions, hidden): what the head reads, for the predictions that count."""
         ...
 
-    def head(self, model: Any) -> Head:
+    def head(self, model: Any) -> nn.Module:
         """From features to the model's real logits."""
         ...

@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from paredown.data.samples import Document, Encoder, Example, Sample
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
-from paredown.losses import Head
 from paredown.taps import intercept
 from paredown.tasks.base import Batch
 from paredown.tasks.language import collate, group_by_length
@@ -28,14 +27,17 @@ class Classification:
     def batches(self, samples: Sequence[Sample], hardware: Hardware) -> list[Batch]:
         return [self._batch(group, hardware) for group in group_by_length(samples, hardware)]
 
+    def packed(self, rows: Sequence[Sequence[Sample]], width: int, hardware: Hardware) -> list[Batch]:
+        return self.batches([sample for row in rows for sample in row], hardware)
+
     def features(self, model: Any, batch: Batch) -> Tensor:
         return intercept(model.classifier, lambda: model(**batch.inputs))[0][0]
 
-    def head(self, model: Any) -> Head:
+    def head(self, model: Any) -> nn.Module:
         return getattr(model, "classifier", None)  # type: ignore[return-value]
 
     def _batch(self, samples: Sequence[Sample], hardware: Hardware) -> Batch:
-        batch, device = collate(samples, hardware), hardware.device
+        batch, device = collate([[sample] for sample in samples], hardware), hardware.device
         inputs = batch.inputs | {"attention_mask": batch.real}
         if any(1 in sample.segments for sample in samples):
             rows = [sample.segments + (0,) * (batch.real.shape[1] - len(sample.segments)) for sample in samples]

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from paredown.data.samples import Encoder, Sample
+from paredown.data.samples import Encoder, Sample, count_tokens
 from paredown.hardware import Hardware
-from paredown.losses import Head
 from paredown.tasks.base import Batch
 
 _ALIGN = 16  # few distinct shapes: the CPU's matrix kernels are compiled for each one
@@ -22,14 +22,27 @@ class LanguageModelling:
         return Encoder(tokenizer, length, ends)
 
     def batches(self, samples: Sequence[Sample], hardware: Hardware) -> list[Batch]:
-        return [collate(group, hardware) for group in group_by_length(samples, hardware)]
+        return [collate([[sample] for sample in group], hardware) for group in group_by_length(samples, hardware)]
+
+    def packed(self, rows: Sequence[Sequence[Sample]], width: int, hardware: Hardware) -> list[Batch]:
+        count = max(1, hardware.pass_tokens // width)
+        return [collate(rows[start : start + count], hardware, width) for start in range(0, len(rows), count)]
 
     def features(self, model: Any, batch: Batch) -> Tensor:
         return model.base_model(**batch.inputs, use_cache=False).last_hidden_state[batch.scored]
 
-    def head(self, model: Any) -> Head:
+    def head(self, model: Any) -> nn.Module:
         linear, cap = model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None)
-        return (lambda features: torch.tanh(linear(features) / cap) * cap) if cap else linear
+        return _Capped(linear, cap) if cap else linear
+
+
+class _Capped(nn.Module):
+    def __init__(self, linear: nn.Module, cap: float) -> None:
+        super().__init__()
+        self.linear, self.cap = linear, cap
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.tanh(self.linear(features) / self.cap) * self.cap
 
 
 def group_by_length(samples: Sequence[Sample], hardware: Hardware) -> list[list[Sample]]:
@@ -46,14 +59,29 @@ def group_by_length(samples: Sequence[Sample], hardware: Hardware) -> list[list[
     return groups
 
 
-def collate(samples: Sequence[Sample], hardware: Hardware) -> Batch:
-    """Padding goes on the right, where causal attention never sees it, so the model needs no mask."""
-    width, device = max(map(len, samples)), hardware.device
+def collate(rows: Sequence[Sequence[Sample]], hardware: Hardware, width: int = 0) -> Batch:
+    """Each row holds its samples end to end. Their positions restart, which tells the model to keep them apart.
+
+    Padding goes on the right, where causal attention never sees it, so the model needs no mask for it.
+    """
+    width = max(width, *map(count_tokens, rows))
     width = max(width, min(_padded(width), hardware.context))
-    ids = torch.tensor([sample.ids + (0,) * (width - len(sample)) for sample in samples], device=device)
-    scored = torch.tensor([s.scored[1:] + (False,) * (width + 1 - len(s)) for s in samples], device=device)
-    real = torch.arange(width, device=device) < torch.tensor([len(s) for s in samples], device=device)[:, None]
-    return Batch({"input_ids": ids}, real, scored, labels=ids.roll(-1, dims=1)[scored], samples=samples)
+    ids, labels, real, scored = table = numpy.zeros((4, len(rows), width), dtype=numpy.int64)
+    positions = numpy.tile(numpy.arange(width), (len(rows), 1))
+    for number, row in enumerate(rows):
+        start = 0
+        for sample in row:
+            end = start + len(sample)
+            ids[number, start:end], real[number, start:end] = sample.ids, True
+            scored[number, start : end - 1] = sample.scored[1:]
+            labels[number, start : end - 1] = -1 if sample.attempt else sample.ids[1:]
+            positions[number, start:] = numpy.arange(width - start)
+            start = end
+    tensors = torch.from_numpy(table).to(hardware.device)
+    inputs, counted = {"input_ids": tensors[0].clone()}, tensors[3].bool()
+    if any(len(row) > 1 for row in rows):
+        inputs["position_ids"] = torch.from_numpy(positions).to(hardware.device)
+    return Batch(inputs, tensors[2].bool(), counted, tensors[1][counted], [sample for row in rows for sample in row])
 
 
 def _padded(length: int) -> int:

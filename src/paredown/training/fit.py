@@ -1,21 +1,25 @@
-"""The training loop: precision, accumulation, clipping, schedule and validation."""
+"""The training loop."""
 
-import itertools
 import math
+import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paredown.progress import Advance, unwatched
-from paredown.training.objective import Objective, Phase
+from paredown.training.checkpoints import Checkpoints
+from paredown.training.objective import Objective
+from paredown.training.placement import Placement, place, whole
+from paredown.training.schedule import Schedule
+from paredown.training.update import Pass, Updater
 
-_WARM_UP = 8  # steps
-_VALIDATIONS = 4
+Updates = Callable[[int], Iterator[Sequence[Any]]]  # steps that are done -> this process's batches of each further one
 
 
 @dataclass
@@ -25,139 +29,170 @@ class History:
     validation: list[tuple[int, float]] = field(default_factory=list)  # (step, loss)
     kept_step: int = 0
     stopped: str | None = None  # why it ended before its schedule
+    counts: dict[str, int] = field(default_factory=dict)  # the objective's, over all steps
+    clock: list[float] = field(default_factory=list)  # seconds after the first validation, and after each step
 
 
 def fit(
     objective: Objective,
-    updates: Iterator[Sequence[Any]],
+    updates: Updates,
     validation: Sequence[Any],
-    steps: int,
-    dtype: torch.dtype,
-    deadline: float | None = None,
-    advance: Advance = unwatched,
+    schedule: Schedule,
+    placement: Placement,
+    checkpoints: Checkpoints | None = None,
+    watch: Callable[[History], None] | None = None,
 ) -> History:
-    """Train for `steps`, or for as many as the first steps' timing says will end by `deadline` (of `time.monotonic`).
+    """Train, from the latest of the `checkpoints` if there is one. `watch` is called after every step.
 
-    `updates` yields the batches of each step, and `advance` is told shares of the whole. Afterwards the objective
-    holds the step that it keeps, in fp32.
+    Afterwards the objective holds the step that it keeps, in fp32.
     """
-    phases = [_Optimised(phase, dtype) for phase in objective.phases()]
-    history, best = History(steps), _Best([master for phase in phases for master in phase.masters])
-    clock, shown = [time.monotonic()], 0.0
-    best.offer(history, 0, starting_loss := _validate(objective, validation))
-    objective.before_training(starting_loss)
-    clock.append(time.monotonic())
-    for step in itertools.count(1):
-        batches = next(updates)
-        losses: dict[str, float] = {}
-        for phase in phases:
-            losses |= phase.update(objective, batches, learning_share(step, history.steps))
-        if not all(map(math.isfinite, losses.values())):
-            history.stopped = f"the loss was not finite at step {step}"
-            break
-        objective.after_step(step, history.steps)
+    return _Run(objective, validation, schedule, placement, checkpoints).train(updates, watch)
+
+
+class _Run:
+    def __init__(
+        self,
+        objective: Objective,
+        validation: Sequence[Any],
+        schedule: Schedule,
+        placement: Placement,
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        place(objective, placement)
+        self.objective, self.validation, self.schedule = objective, validation, schedule
+        self.team, self.checkpoints = placement.team, checkpoints
+        self.updaters = [Updater(phase, placement) for phase in objective.phases()]
+        self.weights = {f"{u.name}.{index}": master for u in self.updaters for index, master in enumerate(u.masters)}
+        self.history, self.started = History(schedule.steps), time.monotonic()
+        self.best: dict[str, Tensor] = {}  # where there are no files to hold them
+
+    def train(self, updates: Updates, watch: Callable[[History], None] | None) -> History:
+        if not self._resume():
+            self.objective.before_training(self._validate(0))
+            self.history.clock.append(self.team.share(time.monotonic() - self.started))
+        history, finite = self.history, True
+        steps = updates(len(history.losses))
+        saves = self.checkpoints is not None and self.checkpoints.every != 0
+        with _deferred_signals(saves) as signals:
+            while len(history.losses) < history.steps and not history.stopped:
+                step = len(history.losses) + 1
+                if not (finite := self._step(step, next(steps))):
+                    history.stopped = f"the loss was not finite at step {step}"
+                    break
+                due = self.checkpoints is not None and self.checkpoints.is_due(step)
+                reports = self.team.gather((time.monotonic() - self.started, due, bool(signals)))
+                self._keep_time(step, reports[0][0])
+                last = step >= history.steps or history.stopped is not None
+                if last or self.schedule.validates(step, history.steps):
+                    self._validate(step, last)
+                if watch:
+                    watch(history)
+                interrupted = any(report[2] for report in reports)
+                if not last and (interrupted or reports[0][1]):
+                    self._save(step)
+                    if interrupted:
+                        raise KeyboardInterrupt
+        return self._finish(finite)
+
+    def _step(self, step: int, batches: Sequence[Any]) -> bool:
+        """Whether all was finite."""
+        history, losses = self.history, dict[str, float]()
+        passes, counts = self._agree(batches)
+        share = self.schedule.learning_share(step, history.steps)
+        for updater in self.updaters:
+            means, finite = updater.update(self.objective, passes, counts, share, self.schedule.clip)
+            parts = self.team.gather(means)
+            losses |= {name: sum(part[name] for part in parts) for name in means}
+            if not finite or not all(map(math.isfinite, losses.values())):
+                return False
+        self.objective.after_step(step, history.steps)
         history.losses.append(losses)
-        clock.append(time.monotonic())
-        if deadline is not None and step <= _held_until(history.steps):
-            history.steps = min(steps, _affordable(clock, deadline))
-        elif deadline is not None and step < history.steps and clock[-1] > deadline:
+        history.counts = dict(Counter(history.counts) + counts)
+        return True
+
+    def _agree(self, batches: Sequence[Any]) -> tuple[list[Pass], Counter[str]]:
+        """As many passes as the busiest process has, since each pass may wait for all; and the counts of all."""
+        parts = self.team.gather([self.objective.counts(batch) for batch in batches])
+        idle = max(map(len, parts)) - len(batches)
+        passes = [(batch, 1.0) for batch in batches] + [(self.validation[-1], 0.0) for _ in range(idle)]
+        return passes, sum((Counter(counts) for part in parts for counts in part), Counter())
+
+    def _keep_time(self, step: int, seconds: float) -> None:
+        history, limit = self.history, self.schedule.seconds
+        history.clock.append(seconds)
+        if limit is not None and step <= self.schedule.held_until(history.steps):
+            history.steps = self.schedule.affordable(history.clock)
+        elif limit is not None and step < history.steps and seconds > limit:
             history.stopped = f"its time ran out at step {step}, so the recorded command will train a little longer"
-        last = step >= history.steps or history.stopped is not None
-        if last or (step > _WARM_UP and step % math.ceil(history.steps / _VALIDATIONS) == 0):
-            best.offer(history, step, _validate(objective, validation))
-        advance(step / history.steps - shown)
-        shown = step / history.steps
-        if last:
-            break
-    if objective.keeps == "best" or len(history.losses) < step:
-        best.restore()
-    else:
-        history.kept_step = step
-    for phase in phases:
-        phase.finish()
-    return history
 
-
-def learning_share(step: int, steps: int) -> float:
-    """A linear warm-up, the peak until a quarter is done, then a cosine decay that stops just short of zero."""
-    if step <= (held := _held_until(steps)):
-        return min(1.0, step / _WARM_UP)
-    return (1 + math.cos(math.pi * (step - held) / (steps + 1 - held))) / 2
-
-
-def _held_until(steps: int) -> int:
-    """Up to this step no rate depends on `steps`. So `steps` can still be timed, and given later it repeats the run."""
-    return max(_WARM_UP, steps // 4)
-
-
-class _Optimised:
-    """A phase in mixed precision: the model computes in `dtype`; gradients add up, and updates are made, in fp32."""
-
-    def __init__(self, phase: Phase, dtype: torch.dtype) -> None:
-        self.name, self.parameters, self.peak = phase.name, phase.parameters, phase.learning_rate
-        self.masters = [parameter.detach() for parameter in self.parameters]
-        self.sums = [torch.zeros_like(master) for master in self.masters]
-        for parameter, master, total in zip(self.parameters, self.masters, self.sums, strict=True):
-            parameter.data, master.grad = master.to(dtype), total
-        self.optimizer = phase.optimizer(self.masters, self.peak)
-
-    def update(self, objective: Objective, batches: Sequence[Any], share: float) -> dict[str, float]:
-        counts, means = _total_counts(objective, batches), Counter[str]()
-        for number, batch in enumerate(batches):
-            losses = {name: total / max(counts[name], 1) for name, total in objective(batch, self.name).items()}
-            torch.stack(list(losses.values())).sum().backward(inputs=self.parameters)
-            for parameter, total in zip(self.parameters, self.sums, strict=True):
-                gradient = total.new_zeros(()) if parameter.grad is None else parameter.grad
-                (total.add_ if number else total.copy_)(gradient)
-                parameter.grad = None
-            means.update({name: loss.item() for name, loss in losses.items()})
-        if not torch.nn.utils.clip_grad_norm_(self.masters, 1.0).isfinite():
-            return dict.fromkeys(means, math.nan)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.peak * share * group.get("scale", 1)
-        self.optimizer.step()
-        torch._foreach_copy_([parameter.data for parameter in self.parameters], self.masters)
-        return dict(means)
-
-    def finish(self) -> None:
-        for parameter, master in zip(self.parameters, self.masters, strict=True):
-            parameter.data, master.grad = master, None
-
-
-class _Best:
-    """The weights with the least validation loss so far, kept off the device."""
-
-    def __init__(self, masters: list[Tensor]) -> None:
-        self.masters, self.loss = masters, math.inf
-        self.saved = [master.to("cpu", copy=True) for master in masters]
-
-    def offer(self, history: History, step: int, loss: float) -> None:
+    @torch.no_grad()
+    def _validate(self, step: int, last: bool = False) -> float:
+        history, (passes, counts) = self.history, self._agree(self.team.part(self.validation))
+        sums = [(weight, self.objective(batch, None)) for batch, weight in passes]
+        own = sum(weight * total.item() / max(counts[name], 1) for weight, part in sums for name, total in part.items())
+        loss = sum(self.team.gather(own))
+        if step == 0 or loss < min((earlier for _, earlier in history.validation), default=math.inf):
+            history.kept_step = step
+            if self.checkpoints and not last:
+                self.checkpoints.save_best(step, self.weights)
+            elif not last:
+                self.best = {name: weight.to("cpu", copy=True) for name, weight in self.weights.items()}
         if math.isfinite(loss):
             history.validation.append((step, loss))
-        if loss < self.loss:
-            self.loss, history.kept_step = loss, step
-            for saved, master in zip(self.saved, self.masters, strict=True):
-                saved.copy_(master)
+        return loss
 
-    def restore(self) -> None:
-        for saved, master in zip(self.saved, self.masters, strict=True):
-            master.copy_(saved)
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for updater in self.updaters for name, tensor in updater.state().items()}
+
+    def _save(self, step: int) -> None:
+        assert self.checkpoints
+        # Weights that a finite gradient has overflowed end the run at the next step.
+        if whole(torch.nn.utils.get_total_norm(self.weights.values())).isfinite():
+            state = {"history": asdict(self.history), "memory": self.objective.memory}
+            self.checkpoints.save(step, self._tensors(), state, self.history.kept_step)
+
+    def _resume(self) -> bool:
+        if not (state := self.checkpoints and self.checkpoints.load(self._tensors)):
+            return False
+        self.history = History(**state["history"])
+        self.history.validation = [(step, loss) for step, loss in self.history.validation]
+        self.objective.memory.update(state["memory"])
+        self.started = time.monotonic() - self.history.clock[-1]
+        for updater in self.updaters:
+            updater.refresh()
+        return True
+
+    def _finish(self, finite: bool) -> History:
+        history = self.history
+        if finite and self.objective.keeps == "last":
+            history.kept_step = len(history.losses)
+        elif not finite or history.kept_step < len(history.losses):
+            if self.checkpoints:
+                self.checkpoints.load_best(history.kept_step, self.weights)
+            for name, weight in self.best.items():
+                self.weights[name].copy_(weight)
+        for updater in self.updaters:
+            updater.finish()
+        return history
 
 
-@torch.no_grad()
-def _validate(objective: Objective, batches: Sequence[Any]) -> float:
-    counts = _total_counts(objective, batches)
-    return sum(total.item() / max(counts[name], 1) for b in batches for name, total in objective(b, None).items())
+@contextmanager
+def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
+    """Ctrl-C and a request to terminate are only noted, so that the step can end and be saved. A second one acts."""
+    caught: list[int] = []
+    kinds = (signal.SIGINT, signal.SIGTERM) if wanted and threading.current_thread() is threading.main_thread() else ()
+    first_at = math.inf
 
+    def note(kind: int, _: object) -> None:
+        nonlocal first_at
+        if time.monotonic() > first_at + 1:  # torchrun repeats at once what the terminal has sent to all
+            raise KeyboardInterrupt
+        first_at = min(first_at, time.monotonic())
+        caught.append(kind)
 
-def _total_counts(objective: Objective, batches: Sequence[Any]) -> Counter[str]:
-    return sum((Counter(objective.counts(batch)) for batch in batches), Counter())
-
-
-def _affordable(clock: list[float], deadline: float) -> int:
-    """Steps in all. `clock` was read at the start, after the first validation, and after each step so far."""
-    made = len(clock) - 2
-    timed = made - made // 2  # the later half: the first steps are slow
-    left = deadline - clock[-1] - _VALIDATIONS * (clock[1] - clock[0])
-    affordable = made + max(0, int(0.97 * left * timed / (clock[-1] - clock[-1 - timed])))
-    return affordable if made <= _WARM_UP else max(affordable, 4 * made)
+    before = {kind: signal.signal(kind, note) for kind in kinds}
+    try:
+        yield caught
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)

@@ -1,15 +1,22 @@
 """What `fit` trains."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 
-def adamw(parameters: Iterable[Tensor], learning_rate: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(parameters, lr=learning_rate, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+def adamw(
+    parameters: Sequence[Tensor], learning_rate: float, decay: float = 0.0, scales: Sequence[float] = ()
+) -> torch.optim.Optimizer:
+    """Only matrices decay. Each parameter's rate is multiplied by its scale."""
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for parameter, scale in zip(parameters, scales or [1.0] * len(parameters), strict=True):
+        groups.setdefault((scale, decay * (parameter.ndim > 1)), []).append(parameter)
+    listed = [{"params": group, "scale": key[0], "weight_decay": key[1]} for key, group in groups.items()]
+    return torch.optim.AdamW(listed, lr=learning_rate, betas=(0.9, 0.98), fused=True)
 
 
 @dataclass(frozen=True)
@@ -19,19 +26,29 @@ class Phase:
     name: str
     parameters: list[nn.Parameter]
     learning_rate: float
-    optimizer: Callable[[Iterable[Tensor], float], torch.optim.Optimizer] = adamw
+    optimizer: Callable[[Sequence[Tensor], float], torch.optim.Optimizer] = adamw
 
 
 class Objective(nn.Module):
-    """Holds every trained parameter, in fp32. `fit` computes losses through `forward` alone.
+    """Holds every trained parameter. `fit` places or shards it, and computes losses through `forward` alone.
 
     A step is a list of batches. An objective whose loss couples its rows is given one batch a step.
     """
 
     keeps: Literal["best", "last"] = "best"
+    entries: ClassVar[tuple[str, ...]] = ()  # methods besides `forward` that use the parameters
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory: dict[str, Any] = {}  # as JSON: what a resumed run needs besides the parameters
 
     def phases(self) -> list[Phase]:
+        """Called once the parameters are placed, since sharding replaces them."""
         raise NotImplementedError
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The parts that are gathered one at a time when the parameters are sharded."""
+        return ()
 
     def counts(self, batch: Any) -> dict[str, int]:
         """What each loss's sum is to be divided by. Known before `forward`, so that any split gives one gradient."""

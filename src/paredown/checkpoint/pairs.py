@@ -1,0 +1,96 @@
+"""Makes a student and a teacher fit each other."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from transformers import PreTrainedConfig
+
+from paredown.assembly import skeleton
+from paredown.checkpoint.source import TOKENIZER_FILES, Source, read_config
+from paredown.checkpoint.weights import ENTRIES
+from paredown.data.reading import public_name
+from paredown.errors import ParedownError
+from paredown.families import family_of
+from paredown.plan import VERSION, Plan
+from paredown.structure import Structure
+from paredown.surgery import cut
+from paredown.tasks import TASKS
+
+
+def is_bare(student: Any) -> bool:
+    """A config alone. A folder with a tokenizer and no weights is more likely a download that broke off."""
+    if not isinstance(student, str | os.PathLike):
+        return isinstance(student, PreTrainedConfig)
+    path = Path(student).expanduser()
+    others = (*ENTRIES, "*.safetensors", "*.bin", *TOKENIZER_FILES)
+    if path.is_dir():
+        return (path / "config.json").is_file() and not any(any(path.glob(pattern)) for pattern in others)
+    return path.is_file() and path.suffix.lower() == ".json"
+
+
+def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
+    """Random weights, with the teacher's tokenizer, special tokens and licence."""
+    name, config = "a new model", copy.deepcopy(bare)
+    if not isinstance(bare, PreTrainedConfig):
+        path, name = Path(bare).expanduser(), public_name(os.fspath(bare))
+        config = read_config(path / "config.json" if path.is_dir() else path, name)[0]
+    for token in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        setattr(config, token, getattr(teacher.structure.config, token, None))
+    if config.vocab_size < (needed := min(len(teacher.tokenizer), teacher.structure.size("vocab"))):
+        raise ParedownError(f"{name} has vocab_size {config.vocab_size}. The teacher's tokenizer needs {needed}.")
+    if (config.pad_token_id or 0) >= config.vocab_size:
+        config.pad_token_id = None
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = TASKS[family_of(config.model_type, name).task].loader.from_config(config, dtype=teacher.dtype).eval()
+    model.name_or_path = teacher.location
+    if teacher.generation_config is not None:
+        model.generation_config = copy.deepcopy(teacher.generation_config)
+    student = Source(model, teacher.tokenizer if teacher.given_tokenizer or teacher.layout else None)
+    student.name, student.fresh = name, True
+    return student
+
+
+def in_vocabulary_of(student: Source, teacher: Source) -> Source | None:
+    """The teacher, cut down to the student's tokens if those are some of its own. None if their tokenizers differ."""
+    ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    if ours == theirs:
+        return teacher
+    tokens = [theirs.get(token, -1) for token in sorted(ours, key=ours.__getitem__)]
+    if tokens[0] < 0 or tokens != sorted(tokens):
+        return None
+    structure, trimmed = teacher.structure, copy.copy(teacher)
+    plan = Plan(indices={"vocab": [token for token in tokens if token < structure.size("vocab")]})
+    config = structure.resized({"vocab_size": len(plan.indices["vocab"])}, {})
+    config.pad_token_id = None
+    trimmed.structure, trimmed.given_model = Structure(structure.family, skeleton(structure.kind, config)), None
+    trimmed.tokenizer, trimmed.generation_config = student.tokenizer, student.generation_config
+    trimmed.read = lambda names: cut(structure, plan, teacher.read(names))
+    return trimmed
+
+
+def plan_between(student: Source, teacher: Source) -> Plan | None:
+    """The plan in the student's record, if it starts from a model of the teacher's shape and ends at the student's."""
+    record, blank = student.record, {"vocab_size": 0}
+    if record.get("plan", {}).get("version") != VERSION:
+        return None
+    for model, source in ((record["models"][0], teacher), (record["models"][-1], student)):
+        if model["shape"] | blank != source.structure.shape | blank:
+            return None
+    return read_plan(record["plan"], Path(student.location).expanduser() if student.given_model is None else None)
+
+
+def read_plan(content: dict[str, Any], folder: Path | None) -> Plan:
+    """With those of its bases that are in the folder."""
+    files = {dim: folder / Path(file).name for dim, file in content.get("bases", {}).items() if folder}
+    bases = {dim: torch.from_numpy(numpy.load(file)) for dim, file in files.items() if file.is_file()}
+    return Plan(content["layers"], content["indices"], bases)
+
+
+def write_bases(plan: Plan, folder: Path) -> None:
+    for dim, file in plan.to_json()["bases"].items():
+        numpy.save(folder / file, plan.bases[dim].numpy())

@@ -1,0 +1,97 @@
+"""The copy of a model that is trained, and the way from it back to stored weights."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from paredown.assembly import fill, skeleton
+from paredown.checkpoint.source import Source
+from paredown.distillation.setup import Setup
+from paredown.training.placement import whole
+
+# A step of AdamW has the size of the learning rate, so the default follows the size of the weights. Those of published
+# models differ tenfold, which no fixed rate serves.
+_RATE_PER_WEIGHT = 1.2e-3
+_FRESH_RATE, _MOST_FRESH_RATE = 0.4, 3e-3  # random weights have far to go. The first is divided by the width
+_LORA_ALPHA = 32  # with this fixed, the best rate hardly depends on the rank
+
+
+def default_rate(source: Source) -> float:
+    structure = source.structure
+    if source.fresh:
+        return float(f"{min(_MOST_FRESH_RATE, _FRESH_RATE / structure.size('hidden')):.2g}")
+    matrices = (source.read([name])[name] for name in _matrices(source))
+    sizes = [torch.linalg.vector_norm(each, dtype=torch.float32) / math.sqrt(each.numel()) for each in matrices]
+    return float(f"{_RATE_PER_WEIGHT * torch.stack(sizes).median().item():.2g}")
+
+
+def working_copy(source: Source, setup: Setup, seed: int) -> Any:
+    """It holds the source's own tensors, which take no memory until `fit` places copies of them."""
+    structure = source.structure
+    model = skeleton(structure.kind, structure.config)
+    fill(model, {name: tensor for group in structure.groups() for name, tensor in source.read(group).items()})
+    if setup.lora:
+        _add_adapters(model, _matrices(source), setup.lora, seed)
+    for name, parameter in model.named_parameters():
+        weight = structure.weights.get(name.replace(".base_layer.", "."))
+        if weight and weight.dims & {"vocab", "labels"}:
+            parameter.requires_grad_(setup.embeddings)
+        else:  # adapters, gains and biases are always trained
+            parameter.requires_grad_(not (setup.lora and weight and parameter.ndim > 1))
+    for block in structure.blocks(model, structure.tower):
+        block.forward = partial(_recomputed, block.forward, 0 if setup.checkpointing else setup.pass_tokens)
+    return model
+
+
+def compile_blocks(source: Source, model: Any, width: int) -> None:
+    """All blocks share one graph. Only rows of the usual width take it: each further shape would compile anew."""
+
+    def run(plain: Callable[..., Any], compiled: Callable[..., Any], stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+        usual = stream.shape[1] == width and (torch.is_grad_enabled() or not trained)
+        return (compiled if usual else plain)(stream, *args, **kwargs)
+
+    trained = any(parameter.requires_grad for parameter in model.parameters())
+    for block in source.structure.blocks(model, source.structure.tower):
+        block.forward = partial(run, block.forward, torch.compile(block.forward))
+
+
+@torch.no_grad()
+def finished_tensors(source: Source, model: Any) -> Iterator[dict[str, Tensor]]:
+    """The trained model in the source's names and precision, with any adapters merged. Every process must read all."""
+    for group in source.structure.groups():
+        tensors = source.read(group)
+        for name, stored in tensors.items():
+            path, _, leaf = name.rpartition(".")
+            module = model.get_submodule(path)
+            if (parameter := getattr(module, leaf)).requires_grad:
+                tensors[name] = whole(parameter.detach()).to(stored)
+            elif hasattr(module, "get_delta_weight"):
+                tensors[name] = (whole(module.get_delta_weight("default")).cpu() + stored).to(stored)
+        yield tensors
+
+
+def _matrices(source: Source) -> list[str]:
+    return [name for name, weight in source.structure.weights.items() if weight.tower and len(weight.axes) == 2]
+
+
+def _add_adapters(model: Any, matrices: list[str], rank: int, seed: int) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    layers = [name.removesuffix(".weight") for name in matrices]
+    transposed = not isinstance(model.get_submodule(layers[0]), torch.nn.Linear)
+    config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules=layers, fan_in_fan_out=transposed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        inject_adapter_in_model(config, model)
+
+
+def _recomputed(forward: Callable[..., Any], above: int, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A pass of more than `above` tokens keeps only the block's input for the backward pass."""
+    if torch.is_grad_enabled() and stream.shape[0] * stream.shape[1] > above:
+        return checkpoint(forward, stream, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    return forward(stream, *args, **kwargs)

@@ -1,0 +1,105 @@
+"""Two real processes under torchrun train as one does."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from toys import QUICK
+
+import paredown
+
+BASE = QUICK | {"keep": "50%", "effort": "fast", "no_repair": True, "steps": 6, "batch_tokens": 192}  # three rows
+CASES = {
+    "ddp": {"parallel": "ddp"},
+    "fsdp": {"parallel": "fsdp"},
+    "ddp, with unequal passes": {"parallel": "ddp", "batch_tokens": 33 * 64, "steps": 3, "on_policy": 0.3},
+    "fsdp, with unequal passes": {"parallel": "fsdp", "batch_tokens": 33 * 64, "steps": 3, "on_policy": 0.3},
+    "ddp, with an idle process": {"parallel": "ddp", "batch_tokens": 64, "lora": 4},
+    "fsdp, with adapters": {"parallel": "fsdp", "lora": 4, "activation_checkpointing": "on"},
+    "fsdp, with every loss": {"parallel": "fsdp", "keep": None, "hidden_size": 24, "train_embeddings": "on"}
+    | {"hard_weight": 0.1, "hidden_weight": 1, "attention_weight": 1},
+    "fsdp, interrupted": {"parallel": "fsdp"},
+    "fsdp, resumed alone": {"parallel": "fsdp"},
+    "ddp, in bf16": {"parallel": "ddp", "dtype": "bfloat16"},
+}
+SCRIPT = """
+import contextlib, json, os, signal, sys
+from pathlib import Path
+import paredown
+from paredown.distillation.objective import Learning
+
+source, folder, cases, rank = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]), os.environ["RANK"]
+held, phases = {}, Learning.phases
+
+def measured_phases(self):
+    sizes = [(weight.to_local().numel(), weight.numel()) for weight in self.parameters()]
+    held[name] = sum(local for local, _ in sizes) / sum(whole for _, whole in sizes)
+    return phases(self)
+
+def interrupt(self, step, steps):
+    if step == 3 and rank == "1" and ("interrupted" in name or "alone" in name):
+        os.kill(os.getpid(), signal.SIGINT)
+
+Learning.phases, Learning.after_step = measured_phases, interrupt
+for name, options in cases.items():
+    with contextlib.suppress(KeyboardInterrupt):
+        paredown.compress(source, output=folder / name, **options)
+        assert "interrupted" not in name
+    if "interrupted" in name:
+        assert paredown.compress(source, output=folder / name, resume=True, **options).record["training"]
+paredown.run(folder / "recipe.yaml", output=folder / "recipe")
+(folder / f"held-{rank}.json").write_text(json.dumps(held))
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(source, data, tmp_path_factory):
+    """All cases in one launch, since starting takes longer than any of them."""
+    folder = tmp_path_factory.mktemp("processes")
+    (folder / "script.py").write_text(SCRIPT)
+    steps = [
+        {"prune": {"keep": "50%", "effort": "fast", "no_repair": True}},
+        {"eval": {"data": str(data)}},
+        {"finetune": {"steps": 4}},
+    ]
+    recipe = {"version": 1, "model": str(source), "data": str(data), "options": QUICK, "steps": steps}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    cases = json.dumps({name: BASE | {"data": str(data)} | case for name, case in CASES.items()})
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [*torchrun, "--nproc-per-node=2", folder / "script.py", source, folder, cases], check=True, timeout=600
+    )
+    return folder
+
+
+def assert_alike(output, alone, tolerance=1e-3):
+    record = json.loads((output / "paredown.json").read_text())
+    found, expected = (each["training"]["history"] for each in (record, alone.record))
+    assert "2 processes" in record["protocol"]["hardware"]
+    assert found["counts"] == expected["counts"] and found["kept_step"] == expected["kept_step"] > 0
+    for key in ("losses", "validation"):
+        torch.testing.assert_close(found[key], expected[key], rtol=tolerance, atol=0)
+    weights = [torch.cat([p.flatten() for p in model.parameters()]) for model in (paredown.load(output), alone.model)]
+    assert (weights[0] - weights[1]).abs().mean() < tolerance / 100
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_processes_give_the_losses_and_weights_of_one(name, folder, source, data):
+    options = BASE | {"data": data} | CASES[name]
+    if "alone" in name:
+        assert list(folder.glob(f"{name}.work/*/progress/checkpoints/step-3"))
+        paredown.compress(source, output=folder / name, resume=True, **options)
+    assert_alike(folder / name, paredown.compress(source, **options), 0.03 if "bf16" in name else 1e-3)
+    assert not (folder / f"{name}.work").exists()
+
+
+def test_fsdp_really_shards_and_ddp_does_not(folder):
+    for rank in (0, 1):
+        for name, share in json.loads((folder / f"held-{rank}.json").read_text()).items():
+            assert share == pytest.approx(0.5 if name.startswith("fsdp") else 1, abs=0.01)
+
+
+def test_a_recipe_runs_under_torchrun(folder, tmp_path):
+    assert_alike(folder / "recipe", paredown.run(folder / "recipe.yaml", output=tmp_path / "out"))
