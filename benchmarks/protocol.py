@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from paredown.hardware import choose_hardware
 
 WINDOW = 512
 CHUNK = 32
@@ -109,6 +112,24 @@ def loss_and_kl(model, samples: torch.Tensor, original: list[torch.Tensor] | Non
             kl += sum((theirs.exp() * (theirs - ours)).sum().item() for theirs, ours in pairs)
     count = samples[:, 1:].numel()
     return total / count, kl / count
+
+
+class Judge:
+    """Holds the original's predictions on some texts."""
+
+    def __init__(self, original: str, texts: list[str], count: int) -> None:
+        disable_progress_bar()
+        tokenizer, self.hardware = AutoTokenizer.from_pretrained(original), choose_hardware()
+        self.tests, model = [windows(read_text(name, "test"), tokenizer, count) for name in texts], self.load(original)
+        self.predictions = [[predict(model, row).cpu() for row in test] for test in self.tests]
+
+    def load(self, source: str | Path):
+        return centre_logits(load_model(source, self.hardware.device, self.hardware.dtype))
+
+    def divergences(self, source: str | Path) -> list[float]:
+        """KL(original || model) on each text."""
+        model = self.load(source)
+        return [loss_and_kl(model, *pair)[1] for pair in zip(self.tests, self.predictions, strict=True)]
 
 
 def loss(model, samples: torch.Tensor) -> float:

@@ -23,6 +23,8 @@ SHAPES = {
     "SmolLM2-135M": ("llama", 30, 576, 1536, 9, 3, 49_152),
     "InternLM2.5-1.8B": ("llama", 24, 2048, 8192, 16, 8, 92_544),
     "GLM-4-9B": ("glm", 40, 4096, 13_696, 32, 4, 151_552),
+    "1.8B-152k": ("llama", 24, 2048, 5504, 16, 16, 151_936),
+    "1B-152k": ("llama", 16, 1536, 5120, 12, 12, 151_936),
 }
 # Peak resident memory counts the pages of mapped files too.
 MEASURE = """

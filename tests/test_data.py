@@ -117,7 +117,7 @@ def test_only_answers_and_their_end_tokens_count_though_the_end_token_pads(templ
     batch = toys.TASK.batches(Encoder(tokenizer, 128).encode(chats), CPU)[0]
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     assert tokenizer.convert_ids_to_tokens(batch.labels) == ["Y", "<|end|>", "X", "<|end|>"]
-    assert tokenizer.decode(batch.inputs["input_ids"][batch.scored]) == "\nX\nY"
+    assert tokenizer.decode(batch.inputs["input_ids"][batch.scored]) == "\nY\nX"
 
 
 def test_every_answer_of_a_long_chat_counts(tokenizer):

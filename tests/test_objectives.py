@@ -2,12 +2,14 @@
 
 import copy
 import random
+from contextlib import ExitStack
 from dataclasses import replace
 
 import families
 import pytest
 import torch
 import toys
+from torch.multiprocessing.reductions import StorageWeakRef
 from toys import CPU
 
 from paredown.checkpoint.source import Source
@@ -17,17 +19,17 @@ from paredown.distillation.features import Matching, pair
 from paredown.distillation.objective import Distillation
 from paredown.distillation.setup import Setup
 from paredown.distillation.steering import shifts
-from paredown.distillation.student import working_copy
+from paredown.distillation.student import save_memory, working_copy
 from paredown.distillation.teacher import Teacher
+from paredown.kernels import lean_backward
 from paredown.options import DistillOptions
 from paredown.plan import Plan
 from paredown.training.fit import fit
 from paredown.training.objective import Phase
 from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
-from paredown.tuning import attention, strip_attention
+from paredown.tuning import attention, fuse_norms, strip_attention
 
-DECODERS = [name for name in families.SETTINGS if "bert" not in name]
 EVERY_LOSS = {"hard_weight": 0.3, "hidden_weight": 0.7, "attention_weight": 0.5, "temperature": 2.0}
 
 
@@ -133,27 +135,16 @@ def test_no_loss_or_gradient_depends_on_padding_packing_or_splitting(seed, name,
         torch.testing.assert_close(other, first, rtol=1e-3, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", DECODERS)
-def test_attention_in_strips_keeps_packed_samples_apart(name):
-    model, samples = CPU.place(families.make(name)), toys.random_samples([140, 31, 9])
-    alone = torch.cat([toys.TASK.features(model, batch) for s in samples for batch in toys.TASK.batches([s], CPU)])
-    with strip_attention(model):
-        together = toys.TASK.features(model, toys.TASK.packed([samples], 192, CPU)[0])
-    torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-4)
-
-
-def test_activation_checkpointing_keeps_less_and_changes_no_gradient(tokenizer):
+def test_activation_checkpointing_computes_again_and_changes_no_gradient(tokenizer):
     student, teacher = toys.make_llama(seed=1), toys.make_llama()
-    batches, results, kept = toys.TASK.batches(some_samples(0), CPU), [], []
-    for checkpointing in (False, True):
-        objective = objective_for(
-            student, teacher, tokenizer, Setup(10**6, checkpointing=checkpointing), hidden_weight=1
-        )
-        kept.append([])
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept[-1].append(t.numel()) or t, lambda t: t):
-            results.append(one_step(objective, batches))
-    torch.testing.assert_close(*results)
-    assert sum(kept[1]) < 0.3 * sum(kept[0])
+    batches, results, calls = toys.TASK.batches(some_samples(0), CPU), [], []
+    for setup in (Setup(10**6), Setup(10**6, checkpointing=True), Setup(pass_tokens=8)):
+        objective = objective_for(student, teacher, tokenizer, setup, hidden_weight=1)
+        save_memory(Source(student), objective.student, setup)
+        objective.student.model.layers[1].mlp.register_forward_pre_hook(lambda *_: calls.append(len(results)))
+        results.append(one_step(objective, batches))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+    assert calls == [0, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("hidden_loss", ["mse", "cosine", "hint"])
@@ -215,3 +206,32 @@ def test_steering_shifts_repeats_and_the_end_in_the_models_own_answers_only():
     expected[8:, 0] = 1.25  # an answer may not end before it has begun
     expected[12, 7] = -2  # after the answer's second "5 6"; the prompt's does not count
     assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize("name", families.SETTINGS)
+def test_the_fast_kernels_change_no_result(name, tokenizer):
+    source = Source(families.make(name).double(), tokenizer)
+    rows = [toys.random_samples([140, 31, 9]), toys.random_samples([180], seed=1)]
+    results, setup = [], Setup(10**6, embeddings=True)
+    for fast in (False, True):
+        model = working_copy(source, setup, 0)
+        with ExitStack() as stack:
+            if fast:
+                stack.enter_context(strip_attention(model))
+                fuse_norms(model, source.structure.family.norm_offset)
+                save_memory(source, model, setup)
+            batches = [batch for row in rows for batch in source.task.packed([row], 192, CPU)]
+            features = torch.cat([source.task.features(model, batch) for batch in batches])
+        results.append((features, torch.autograd.grad(features.sin().sum(), [*model.base_model.parameters()])))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)  # transformers' norms round to fp32
+
+
+def test_what_is_cheap_to_compute_again_is_not_kept():
+    gate, up, weight = (torch.randn(2, 8, 8, requires_grad=True) for _ in range(3))
+    with lean_backward():
+        product = torch.nn.functional.silu(gate) * up
+        output, memory = product @ weight[0], StorageWeakRef(product.untyped_storage())
+    expected = torch.autograd.grad((torch.nn.functional.silu(gate) * up @ weight[0]).sum(), [gate, up, weight])
+    del product
+    assert memory.expired()
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), [gate, up, weight]), expected)

@@ -103,7 +103,9 @@ def test_after_sigkill_in_the_middle_of_a_checkpoint(source, data, tmp_path, ste
     assert steps[0] == 7
 
 
-@pytest.mark.parametrize(("full_at", "goes_on_at"), [("step-9", [7]), ("generation_config.json", [13]), ("README.md", [])])
+@pytest.mark.parametrize(
+    ("full_at", "goes_on_at"), [("step-9", [7]), ("generation_config.json", [13]), ("README.md", [])]
+)
 def test_after_a_full_disk(full_at, goes_on_at, source, data, tmp_path, steps, unbroken, monkeypatch):
     options = OPTIONS | {"data": data, "output": tmp_path / "out", "save_every": 3}
     opened = open

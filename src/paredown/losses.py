@@ -16,10 +16,13 @@ def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
     return (teacher.exp() * (teacher - student)).sum(-1)
 
 
-def log_probabilities(logits: Tensor, temperature: float = 1.0) -> Tensor:
-    """In fp32 at least, whatever the model computes in."""
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    return torch.log_softmax(logits if temperature == 1 else logits.to(dtype) / temperature, -1, dtype=dtype)
+def log_probabilities(logits: Tensor) -> Tensor:
+    return torch.log_softmax(logits, -1, dtype=exact_dtype(logits))
+
+
+def exact_dtype(tensor: Tensor) -> torch.dtype:
+    """fp32 at least, whatever the model computes in."""
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def divergence(
@@ -30,14 +33,15 @@ def divergence(
     It is multiplied by the temperature squared, so that gradients keep their scale (Hinton). p is the teacher's
     distribution and q the student's. jsd is beta KL(p || m) + (1 - beta) KL(q || m), where m = beta p + (1 - beta) q.
     """
-    log_q, log_p = log_probabilities(student_logits, temperature), log_probabilities(teacher_logits, temperature)
-    if name == "forward_kl":
-        p = log_p.exp()
-        value = log_p.sub_(log_q).mul_(p).sum(-1)
-        gradient = log_q.exp_().sub_(p)
+    ours, theirs = _softened(student_logits, temperature), _softened(teacher_logits, temperature)
+    if name == "forward_kl":  # log p is the logit less a constant, which the likeliest class shows. That spares an exp
+        q, p = ours.softmax(-1), theirs.softmax(-1)
+        constants = theirs.amax(-1) - ours.amax(-1) + (q.amax(-1) / p.amax(-1)).log()
+        value, gradient = theirs.sub_(ours).sub_(constants[:, None]).mul_(p).sum(-1), q.sub_(p)
     elif name == "reverse_kl":
-        value, gradient = _student_kl(log_q, log_p)
+        value, gradient = _student_kl(ours.log_softmax(-1), theirs.log_softmax(-1))
     else:  # the terms that pass through m add up to nothing
+        log_q, log_p = ours.log_softmax(-1), theirs.log_softmax(-1)
         log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
         value, gradient = _student_kl(log_q, log_m)
         value, gradient = beta * forward_kl(log_m, log_p) + (1 - beta) * value, (1 - beta) * gradient
@@ -51,6 +55,11 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     index = labels[:, None] * known
     value = -(log_q.gather(1, index) * known)[:, 0]
     return value, log_q.exp_().scatter_add_(1, index, log_q.new_full(index.shape, -1)).mul_(known)
+
+
+def _softened(logits: Tensor, temperature: float) -> Tensor:
+    copy = logits.to(exact_dtype(logits), copy=True)
+    return copy if temperature == 1 else copy.div_(temperature)
 
 
 def _student_kl(log_q: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +112,7 @@ class _OutputLoss(torch.autograd.Function):
     ) -> Tensor:
         (features, *weights), terms = inputs, []
         gradient = torch.empty_like(features)
-        sums = [torch.zeros_like(w, dtype=torch.promote_types(w.dtype, torch.float32)) for w in weights * differentiate]
+        sums = [torch.zeros_like(w, dtype=exact_dtype(w)) for w in weights * differentiate]
         for rows in chunks(features):
             with torch.set_grad_enabled(differentiate):
                 chunk = features[rows].detach().requires_grad_(differentiate)

@@ -4,16 +4,14 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-_STRIP, _LONGEST = 128, 1024  # the backward pass keeps the attention weights, whose size is quadratic
+from paredown.kernels import STRIPS, rms_norm
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -55,7 +53,7 @@ def strip_attention(model: Any) -> Iterator[None]:
     Scores are rounded as in transformers' eager attention. Reported figures are never measured this way.
     """
     before = model.config._attn_implementation
-    with attention(model, "paredown_strips" if model.device.type == "cpu" and before == "sdpa" else before):
+    with attention(model, STRIPS if model.device.type == "cpu" and before == "sdpa" else before):
         yield
 
 
@@ -69,36 +67,12 @@ def attention(model: Any, implementation: str) -> Iterator[None]:
         model.set_attn_implementation(before)
 
 
-def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    rows, heads, length, width = query.shape
-    plain = getattr(module, "is_causal", False) and not options.get("dropout")
-    if not plain or length != key.shape[2] or length > _LONGEST:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    group = heads // key.shape[1]
-    # (rows * kv_heads, positions * group, width): the queries that share a key head become rows of one product.
-    query = (query * options["scaling"]).unflatten(1, (-1, group)).transpose(2, 3).reshape(-1, length * group, width)
-    key, value = key.flatten(0, 1), value.flatten(0, 1)
-    future = query.new_full((_STRIP, _STRIP), -torch.inf).triu(1).repeat_interleave(group, 0)
-    outputs = []
-    for start, strip in zip(range(0, length, _STRIP), query.split(_STRIP * group, 1), strict=True):
-        end = min(start + _STRIP, length)  # later keys are hidden from the whole strip
-        scores = strip @ key[:, :end].mT.contiguous()
-        if attention_mask is None:
-            scores.detach()[:, :, start:] += future[: strip.shape[1], : end - start]
-        else:
-            scores.detach().view(rows, -1, end - start, group, end).add_(attention_mask[:, :, start:end, None, :end])
-        outputs.append(scores.softmax(-1) @ value[:, :end].contiguous())
-    output = torch.cat(outputs, 1).view(rows, -1, length, group, width)
-    return output.transpose(1, 2).reshape(rows, length, heads, width), None
+def fuse_norms(model: nn.Module, offset: float) -> None:
+    """Make each RMS norm of a working copy one operation. Its gain is its weight plus `offset`."""
 
+    def forward(norm: Any, eps: float, stream: Tensor) -> Tensor:
+        return rms_norm(stream, norm.weight + offset if offset else norm.weight, eps)
 
-def _added_mask(dtype: torch.dtype, **options: Any) -> Tensor | None:
-    """Adding a mask is several times faster than filling by one."""
-    seen = sdpa_mask(**options)
-    return None if seen is None else torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
-
-
-AttentionInterface.register("paredown_strips", _attend)
-AttentionMaskInterface.register("paredown_strips", _added_mask)
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward = partial(forward, module, getattr(module, "variance_epsilon", None) or module.eps)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, linear, one_hot
 
+from paredown.losses import exact_dtype
 from paredown.options import DistillOptions
 from paredown.plan import Plan
 from paredown.structure import Structure
@@ -74,17 +75,17 @@ class Matching(nn.Module):
 
 def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
     """Each token's mean squared error, over the teacher's mean square: a few tokens have huge activations."""
-    error, size = (torch.linalg.vector_norm(x, dim=-1, dtype=_exact(x)) for x in (student - teacher, teacher))
+    error, size = (torch.linalg.vector_norm(x, dim=-1, dtype=exact_dtype(x)) for x in (student - teacher, teacher))
     return (error / size.clamp(min=_TINY)).square()
 
 
 def cosine_distance(student: Tensor, teacher: Tensor) -> Tensor:
-    return 1 - cosine_similarity(student.to(_exact(student)), teacher.to(_exact(teacher)), dim=-1)
+    return 1 - cosine_similarity(student.to(exact_dtype(student)), teacher.to(exact_dtype(teacher)), dim=-1)
 
 
 def attention_kl(student: Tensor, teacher: Tensor, heads: Tensor) -> Tensor:
     """For each query, the mean over the student's heads of KL(teacher || student). Maps are (rows, heads, q, k)."""
-    student, teacher = student.to(_exact(student)), teacher.to(_exact(teacher))
+    student, teacher = student.to(exact_dtype(student)), teacher.to(exact_dtype(teacher))
     target = torch.einsum("st,btqk->bsqk", heads.to(teacher), teacher)
     return (target * (target.clamp(min=_TINY) / student.clamp(min=_TINY)).log()).sum(-1).mean(1)
 
@@ -109,7 +110,3 @@ def _stream(structure: Structure, block: int) -> Site:
 
 def _maps(structure: Structure, block: int) -> Site:
     return Site(structure.tower.prefix(block) + structure.tower.branch("attention").modules[0], "attention")
-
-
-def _exact(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

@@ -15,7 +15,14 @@ from paredown.distillation.feed import Feed
 from paredown.distillation.lessons import Lessons
 from paredown.distillation.objective import Distillation, Learning
 from paredown.distillation.setup import Setup
-from paredown.distillation.student import compile_blocks, default_rate, finished_tensors, working_copy
+from paredown.distillation.student import (
+    compile_blocks,
+    default_rate,
+    finished_tensors,
+    save_memory,
+    share_frozen,
+    working_copy,
+)
 from paredown.distillation.teacher import Teacher
 from paredown.hardware import Hardware
 from paredown.options import DistillOptions, TrainOptions
@@ -28,7 +35,7 @@ from paredown.training.curves import curves
 from paredown.training.fit import History, fit
 from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
-from paredown.tuning import attention, strip_attention
+from paredown.tuning import attention, fuse_norms, release_memory, strip_attention
 
 _SHELF = 4_000_000_000  # bytes of the teacher's streams that may wait in RAM
 _STILL_FALLING = 0.99  # the last validation loss, as a share of the one before
@@ -99,6 +106,7 @@ class Recovery:
             placement = Placement(hardware.device, hardware.dtype, team, setup.shard, setup.offload)
             draw = stack.enter_context(curves(self.options.tensorboard if team.is_chief else None))
             history = fit(objective, feed, validation, schedule, placement, checkpoints, _watcher(draw, advance))
+        release_memory(setup.memory)
         steering, cached = objective.memory.get("steering", 0.0), teacher.cached_tokens if teacher else 0
         tokens = history.counts.get("tokens", 0)
         training = Training(objective.name, objective.learning_rate, steering, tokens, cached, setup, history)
@@ -108,13 +116,15 @@ class Recovery:
         student, options = self.student, self.options
         rate = options.learning_rate or default_rate(student)
         model = working_copy(student, self.setup, options.seed)
+        self._tune(stack, student, model, width)
+        save_memory(student, model, self.setup)
         if not (self.teacher and isinstance(options, DistillOptions)):
-            self._tune(stack, student, model, width)
             return Learning(model, student, options, rate)
         teacher = stack.enter_context(
             teaching(self.teacher, self.hardware, self.setup.paged_teacher, self.folder, self.cache)
         )
-        self._tune(stack, student, model, width)
+        if not self.setup.paged_teacher:
+            share_frozen(model, teacher.model)
         self._tune(stack, self.teacher, teacher.model, width)
         matching = None
         if options.matches_features:
@@ -127,6 +137,7 @@ class Recovery:
             stack.enter_context(attention(model, "eager"))  # no other kernel gives its maps
         elif self.hardware.is_cpu:
             stack.enter_context(strip_attention(model))
+        fuse_norms(model, source.structure.family.norm_offset)
         if self.options.compile:
             compile_blocks(source, model, width)
 

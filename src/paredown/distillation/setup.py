@@ -147,12 +147,10 @@ class _Needs:
 
     def _activations(self, tokens: int, length: int, checkpointing: bool) -> float:
         size, options = self.hardware.dtype.itemsize, self.distilling
-        block = (4 * self.mlp + 14 * self.hidden) * size
+        block = (3 * self.mlp + 9 * self.hidden) * size  # with the allocator's gaps between them
         if self.student.config._attn_implementation == "eager":
             block += self.heads * length * (4 + 2 * size)
-        elif self.hardware.is_cpu and length <= 1024:
-            block += self.heads * length * size * 2 // 3
-        each = self.depth * self.hidden * size + 1.5 * block if checkpointing else self.depth * block
+        each = self.depth * self.hidden * size + 3 * block if checkpointing else self.depth * block
         if options and self.teacher and options.hidden_weight:
             each += self.depth * self.teacher.size("hidden") * (2 * size + 8)
         if options and options.attention_weight:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from paredown.assembly import fill, skeleton
 from paredown.checkpoint.source import Source
 from paredown.distillation.setup import Setup
+from paredown.kernels import lean_backward
 from paredown.training.placement import whole
 
 # A step of AdamW has the size of the learning rate, so the default follows the size of the weights. Those of published
@@ -43,9 +44,34 @@ def working_copy(source: Source, setup: Setup, seed: int) -> Any:
             parameter.requires_grad_(setup.embeddings)
         else:  # adapters, gains and biases are always trained
             parameter.requires_grad_(not (setup.lora and weight and parameter.ndim > 1))
-    for block in structure.blocks(model, structure.tower):
-        block.forward = partial(_recomputed, block.forward, 0 if setup.checkpointing else setup.pass_tokens)
     return model
+
+
+def share_frozen(student: Any, teacher: Any) -> None:
+    """A student that has its teacher's embeddings, and does not train them, needs no copy of its own."""
+    theirs = dict(teacher.named_parameters())
+    for name, ours in student.named_parameters():
+        same = theirs.get(name)
+        if (
+            not ours.requires_grad
+            and same is not None
+            and same.shape == ours.shape
+            and torch.equal(ours.to(same), same)
+        ):
+            ours.data = same.data
+
+
+def save_memory(source: Source, model: Any, setup: Setup) -> None:
+    """A pass that is longer than planned, as that of a long sample is, always uses activation checkpointing."""
+
+    def run(forward: Callable[..., Any], stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and (setup.checkpointing or stream.shape[:2].numel() > setup.pass_tokens):
+            return checkpoint(forward, stream, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+        with lean_backward():
+            return forward(stream, *args, **kwargs)
+
+    for block in source.structure.blocks(model, source.structure.tower):
+        block.forward = partial(run, block.forward)
 
 
 def compile_blocks(source: Source, model: Any, width: int) -> None:
@@ -88,10 +114,3 @@ def _add_adapters(model: Any, matrices: list[str], rank: int, seed: int) -> None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         inject_adapter_in_model(config, model)
-
-
-def _recomputed(forward: Callable[..., Any], above: int, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A pass of more than `above` tokens keeps only the block's input for the backward pass."""
-    if torch.is_grad_enabled() and stream.shape[0] * stream.shape[1] > above:
-        return checkpoint(forward, stream, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-    return forward(stream, *args, **kwargs)
