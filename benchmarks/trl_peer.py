@@ -69,6 +69,7 @@ def parse_options():
     add("--rows", type=int, default=2, help="windows in a step")
     add("--accumulation", type=int, default=1, help="passes in a step")
     add("--learning-rate", type=float, default=2e-4)
+    add("--momentum", type=float, default=0.4, help="as paredown's at this batch; it serves TRL better than 0.9 too")
     add("--attention", default="sdpa")
     add("--train-embeddings", action="store_true")
     add("--bf16-weights", action="store_true", help="no fp32 copy: faster, but small updates are rounded away")
@@ -103,7 +104,9 @@ def main():
                 block.compile()
     trained = [weight for weight in student.parameters() if weight.requires_grad]
     student.to("cuda" if torch.cuda.is_available() else "cpu")
-    optimizer = torch.optim.AdamW(trained, options.learning_rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(
+        trained, options.learning_rate, betas=(options.momentum, 0.95), weight_decay=0, fused=True
+    )
     settings = {
         "output_dir": str(options.output),
         "max_steps": options.steps,

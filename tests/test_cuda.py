@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import paredown
 from paredown.calibration import Gram
 from paredown.commands.resources import fit_memory
+from paredown.distillation.setup import choose_setup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -57,3 +58,22 @@ def test_every_axis_is_cut_on_the_gpu_as_on_the_cpu(name, paged, tokenizer, data
     records = (paredown.prune(families.make(name), device=d, **shape, **options).record for d in ("cuda", "cpu"))
     gpu, cpu = (record["models"][-1]["quality"]["animals.txt"]["kl"] for record in records)
     assert gpu == pytest.approx(cpu, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("setup", "more"),
+    [
+        ({}, {"hidden_weight": 1, "attention_weight": 1, "hard_weight": 0.1, "train_embeddings": "on"}),
+        ({"offload": True, "checkpointing": True, "pass_tokens": 256}, {"on_policy": 0.2}),
+        ({"paged_teacher": True}, {"lora": 4, "easiest": 0.8, "cache": "cache"}),
+        ({}, {"compile": True}),
+    ],
+)
+def test_every_way_of_training_works_on_the_gpu(setup, more, pruned, source, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = toys.QUICK | {"teacher": source, "data": data, "own_tokens": 0, "steps": 12, "save_every": 5} | more
+    cpu = paredown.distill(pruned, **options | {"compile": False})
+    monkeypatch.setattr("paredown.commands.job.choose_setup", lambda *args: replace(choose_setup(*args), **setup))
+    gpu = paredown.distill(pruned, output="out", **options | {"device": "cuda", "dtype": "bfloat16"})
+    found, expected = (result.record["training"]["history"]["validation"][-1][1] for result in (gpu, cpu))
+    assert found == pytest.approx(expected, rel=0.2)

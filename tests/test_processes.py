@@ -22,6 +22,7 @@ CASES = {
     | {"hard_weight": 0.1, "hidden_weight": 1, "attention_weight": 1},
     "fsdp, interrupted": {"parallel": "fsdp"},
     "fsdp, resumed alone": {"parallel": "fsdp"},
+    "fsdp, harmful": {"parallel": "fsdp", "learning_rate": 0.5, "steps": 2, "train_embeddings": "on"},
     "ddp, in bf16": {"parallel": "ddp", "dtype": "bfloat16"},
 }
 SCRIPT = """
@@ -78,7 +79,8 @@ def assert_alike(output, alone, tolerance=1e-3):
     record = json.loads((output / "paredown.json").read_text())
     found, expected = (each["training"]["history"] for each in (record, alone.record))
     assert "2 processes" in record["protocol"]["hardware"]
-    assert found["counts"] == expected["counts"] and found["kept_step"] == expected["kept_step"] > 0
+    assert found["counts"] == expected["counts"] and found["kept_step"] == expected["kept_step"]
+    assert (found["kept_step"] == 0) == ("harmful" in output.name)
     for key in ("losses", "validation"):
         torch.testing.assert_close(found[key], expected[key], rtol=tolerance, atol=0)
     weights = [torch.cat([p.flatten() for p in model.parameters()]) for model in (paredown.load(output), alone.model)]

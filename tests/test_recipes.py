@@ -39,6 +39,12 @@ def test_the_internlm_recipe_runs_on_a_checkpoint_as_published(data, here):
     assert not list((here / "out").glob("*.py"))
 
 
+def test_the_progressive_recipe_runs(source, data, here):
+    record = paredown.run("progressive", model=source, data=data, output="out", effort="fast", **QUICK).record
+    tokens = [step["training"]["tokens"] for step in (*record["steps"][1:], record)]
+    assert [count / tokens[-1] for count in tokens] == pytest.approx([0.3, 0.6, 1], abs=0.05)
+
+
 def test_the_glm_recipe_runs_on_a_checkpoint_as_published(here):
     layouts.make_chatglm(here / "glm", num_hidden_layers=8)
     rows = ({"instruction": f"Say {text}", "response": text} for text in toys.sentences(600))
@@ -95,7 +101,7 @@ def test_the_bundled_plans_are_legal_at_the_real_shapes(name, layout, tmp_path):
 
 def test_recipes_are_listed_and_copied_but_never_over_a_file(here, capsys):
     main(["run", "--list"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [GLM, INTERNLM]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [GLM, INTERNLM, "progressive"]
     main(["run", GLM, "--copy"])
     assert (here / f"{GLM}.yaml").read_bytes() == recipes.bundled()[GLM].read_bytes()
     with pytest.raises(SystemExit):

@@ -94,6 +94,14 @@ def test_after_ctrl_c(more, source, data, tmp_path, steps):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+def test_ctrl_c_in_the_last_step_stops_too_and_loses_nothing(source, data, tmp_path, steps, unbroken):
+    options = OPTIONS | {"data": data, "output": tmp_path / "out"}
+    with interrupted(steps, 14):
+        paredown.compress(source, **options)
+    assert_same(paredown.compress(source, resume=True, **options), unbroken)
+    assert not steps
+
+
 def test_after_sigkill_in_the_middle_of_a_checkpoint(source, data, tmp_path, steps, unbroken):
     options = OPTIONS | {"data": str(data), "output": str(tmp_path / "out"), "save_every": 3}
     command = [sys.executable, "-c", KILLED, str(source), json.dumps(options), str(torch.get_num_threads())]

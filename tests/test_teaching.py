@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import math
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -172,6 +174,28 @@ def test_the_teacher_answers_the_users_prompts(name, pruned, source, tokenizer, 
     assert not any(b"Where is cat" in file.read_bytes() for file in (tmp_path / "out").iterdir())
 
 
+def test_prompts_of_held_out_chats_are_not_answered(pruned, source, tokenizer, tmp_path, seen):
+    rows = (json.dumps({"prompt": f"Where is cat {number}?", "completion": "Here."}) for number in range(60))
+    (data := tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    options = QUICK | {"own_tokens": None, "epochs": 1}
+    record = paredown.distill(pruned, teacher=source, data=data, prompts=data, **options).record
+    assert len({re.search(r"cat \d+\?|$", tokenizer.decode(sample.ids))[0] for sample in seen} - {""}) == 54
+    assert any("6 prompts were not used" in note for note in record["notes"])
+
+
+def test_a_student_with_a_padded_head_attempts_only_real_tokens(source, tokenizer, data, seen):
+    options = SHORT | {"tokenizer": tokenizer, "data": data, "steps": 1, "on_policy": 1}
+    paredown.distill(toys.make_llama(vocab_size=4 * toys.VOCAB), teacher=source, **options)
+    assert seen and all(sample.attempt and max(sample.ids) < toys.VOCAB for sample in seen)
+
+
+def test_the_teachers_own_loss_is_shown_before_training(pruned, source, data, capsys):
+    options = SHORT | {"data": data, "own_tokens": 0, "steps": 1}
+    paredown.distill(pruned, teacher=source, **options | {"quiet": False})
+    loss = paredown.finetune(source, **options).record["training"]["history"]["validation"][0][1]
+    assert f"own loss on the validation data is {loss:.3f}" in capsys.readouterr().err
+
+
 def test_on_policy_samples_are_the_students_own(source, tokenizer, data, seen):
     student = toys.make_llama(seed=1, tie_word_embeddings=False)
     student.model.embed_tokens.weight.data[:, 0] = student.lm_head.weight.data[77, 0] = 100  # it always says 77
@@ -226,7 +250,7 @@ def test_data_beyond_the_first_window_streams_and_keeps_held_out_text_out(tokeni
     stream = corpus.endless(0)
     passes = [[tokenizer.decode(sample.ids) for sample in iter(stream.__next__, None)] for _ in range(2)]
     assert aside and set(passes[0]) == set(passes[1]) == set(texts) - aside and passes[0] != passes[1]
-    assert corpus.count(10**9) == sum(len(tokenizer(text)["input_ids"]) for text in passes[0])
+    assert corpus.count(math.inf) == sum(len(tokenizer(text)["input_ids"]) for text in passes[0])
     assert count_tokens(corpus.user) < 2000
 
 

@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+from dataclasses import asdict
+from types import SimpleNamespace
 
 import families
 import pytest
@@ -10,7 +12,7 @@ import torch
 import toys
 from safetensors.torch import load_file
 from toys import CPU, QUICK
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GlmConfig
 
 import paredown
 from paredown import cli
@@ -18,6 +20,11 @@ from paredown.checkpoint.pairs import in_vocabulary_of, plan_between
 from paredown.checkpoint.source import Source
 from paredown.distillation import recovery
 from paredown.distillation.features import Matching
+from paredown.distillation.setup import choose_setup
+from paredown.hardware import Hardware
+from paredown.options import CompressOptions
+from paredown.processes import Team
+from paredown.pruning.shapes import Shapes
 
 SHORT = QUICK | {"steps": 20, "batch_tokens": 512, "learning_rate": 2e-3}
 
@@ -192,3 +199,25 @@ def test_tensorboard_gets_each_loss_apart(pruned, source, data, tmp_path):
         expected = [losses[name] for losses in history["losses"]]
         assert [event.value for event in events.Scalars(f"training/{name}")] == pytest.approx(expected)
     assert [event.step for event in events.Scalars("validation/loss")] == [step for step, _ in history["validation"]]
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "processes", "options", "expected"),
+    [
+        (16, 1, {}, {"lora": 16, "paged_teacher": True, "checkpointing": True}),
+        (32, 1, {"tokens": 10**7}, {"lora": 0, "offload": True}),
+        (80, 1, {}, {"lora": 64, "paged_teacher": False}),
+        (80, 8, {}, {"lora": 0, "shard": True, "checkpointing": False, "long_len": 8192}),
+        (141, 8, {}, {"lora": 0, "shard": False}),
+    ],
+)
+def test_half_of_glm_4_9b_is_planned_for_any_gpu(gigabytes, processes, options, expected, monkeypatch):
+    monkeypatch.setattr(Hardware, "memory", lambda _: gigabytes * 10**9)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=128 * 10**9))
+    with torch.device("meta"):
+        glm = Source(AutoModelForCausalLM.from_config(GlmConfig(num_key_value_heads=4), dtype=torch.bfloat16))
+    options = CompressOptions(keep="50%", **options)
+    shapes = [candidate.shape for candidate in Shapes(glm.structure, options, 0).candidates(2)]
+    gpu = Hardware(torch.device("cuda"), torch.bfloat16, 8192, team=Team(size=processes))
+    setup = asdict(choose_setup(glm, shapes, glm, options, gpu, 512))
+    assert setup | expected == setup and setup["memory"] < 0.9 * gigabytes * 10**9

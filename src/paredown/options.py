@@ -53,6 +53,10 @@ class DataOptions(RunOptions):
     quiet: bool = False
     """Show no plan and no progress."""
 
+    @property
+    def sources(self) -> list[str]:
+        return [source for name in ("data", "eval_data", "prompts") for source in getattr(self, name, ())]
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(DataOptions):
@@ -62,10 +66,6 @@ class JobOptions(DataOptions):
     """Tokens that the model writes itself to mix with the data; 0 uses the data alone."""
     max_memory: Annotated[str | None, arg(metavar="BYTES")] = None
     """Plan for this much of the device's memory: 16GB. None: all that it has."""
-
-    @property
-    def sources(self) -> list[str]:
-        return [*self.data, *self.eval_data, *getattr(self, "prompts", ())]
 
     @property
     def asks_to_write(self) -> bool:
@@ -143,7 +143,7 @@ class TrainOptions(JobOptions):
     learning_rate: Annotated[float | None, arg(metavar="FLOAT")] = None
     """Peak learning rate. None: in proportion to the size of the weights."""
     warmup_steps: Number = None
-    """Steps over which the rate rises. None: a fiftieth of them, and at least 8."""
+    """Steps over which the rate rises. None: a fiftieth of them, and at least 4."""
     weight_decay: float = 0.0
     """AdamW's decay, of matrices only."""
     max_grad_norm: float = 1.0

@@ -75,4 +75,4 @@ def fuse_norms(model: nn.Module, offset: float) -> None:
 
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
-            module.forward = partial(forward, module, getattr(module, "variance_epsilon", None) or module.eps)
+            module.forward = partial(forward, module, vars(module).get("variance_epsilon") or vars(module)["eps"])

@@ -72,7 +72,7 @@ class Delivery:
 
     def follow(self) -> None:
         """The chief names its folder, and the other processes, which wait here until then, take it."""
-        self.work = self.team.share(self.work if self.team.is_chief else None)
+        self.work = self.team.share(self.work if self.team.is_chief else Path())
         self.staging = self.work / "output"
         if not all(self.team.gather(self.work.is_dir())):
             raise ParedownError(f"Not all machines can see {self.work}. Put -o on a file system that they share.")

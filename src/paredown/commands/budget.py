@@ -12,10 +12,13 @@ from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOpti
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
 _WRITE, _CALIBRATE, _SCORE = 2.0, 3.2, 1.5
+_POLISH = 1.8  # on top of calibration, unless the effort is fast
 _LEARN = 3.0  # and for a student of its size
 _SOLVING = 3  # the solver takes as long as this many calibration tokens for each neuron
 _OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
 _MOST_PASSES = 4
+_SHORT = 300  # seconds
+_PRUNING_SHARE = 0.5  # of a time limit, at most
 _PROMPTED_SHARE = 0.5
 _TOKENS_EACH = {"fast": 2, "normal": 72}  # of calibration, for each neuron of one MLP
 _CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
@@ -36,7 +39,8 @@ class Budget:
     writing_rows: int
     neurons: int  # of one MLP
     paged: bool
-    training_cost: float  # of one token, in forward passes
+    pruning_cost: float  # of one token, in forward passes
+    training_cost: float
     max_time: float | None = None
     batch_tokens: int = 0
     most: int = 0  # of training, however fast it turns out to be
@@ -53,7 +57,7 @@ class Budget:
         writing_steps = max(80, 1.5 * self.written / self.writing_rows)  # rows that end early leave their batch
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
-            "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * _CALIBRATE * token),
+            "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * self.pruning_cost * token),
             "rank": (self.ranking, self.ranking * _SCORE * token),
             "train": (self.training, self.training * self.training_cost * token),
             "evaluate": (self.scoring, self.scoring * _SCORE * token + self.answer_tokens * 3 * least),
@@ -63,7 +67,7 @@ class Budget:
     @property
     def answer_tokens(self) -> int:
         """The length of the report's sample answers."""
-        return 96 if self.training else 24
+        return 96 if self.training and (self.max_time or _SHORT) >= _SHORT else 24
 
     @property
     def seconds(self) -> float:
@@ -77,7 +81,8 @@ def is_quick(options: JobOptions) -> bool:
 def default_eval_tokens(options: JobOptions, hardware: Hardware) -> int:
     if options.eval_tokens or not hardware.is_cpu:
         return int(options.eval_tokens or 32_768)
-    return 4096 if isinstance(options, TrainOptions) else 512 if is_quick(options) else 2048
+    trains_long = isinstance(options, TrainOptions) and float(options.max_time or math.inf) >= _SHORT
+    return 4096 if trains_long else 512 if is_quick(options) else 2048
 
 
 def own_share(options: JobOptions) -> float | None:
@@ -111,6 +116,7 @@ def make_budget(
         writing_rows=writing_rows(source, room.hardware, room.whole),
         neurons=source.structure.size("mlp"),
         paged=not room.whole,
+        pruning_cost=_CALIBRATE + _POLISH * (getattr(options, "effort", None) == "normal"),
         training_cost=(isinstance(options, DistillOptions) + _LEARN * size) / room.hardware.team.size,
         max_time=max_time,
     )
@@ -164,11 +170,11 @@ def _calibration(
     each = (
         _TOKENS_EACH[options.effort]
         if not (cpu and isinstance(options, TrainOptions))
-        else min(24, _TOKENS_EACH[options.effort])
+        else min(48, _TOKENS_EACH[options.effort])
     )
     tokens = min(each * neurons, (_CPU_WORK if cpu else _GPU_WORK) / source.structure.count())
     if max_time:
-        tokens = min(tokens, 0.2 * max_time / _CALIBRATE / pace.token)
+        tokens = min(tokens, _PRUNING_SHARE * max_time / (_CALIBRATE + _POLISH) / pace.token)
     elif room.writes and options.own_tokens is None:  # where data is short, the same time must also pay for writing
         affordable = (tokens * (_CALIBRATE + OWN_SHARE * _WRITE) + corpus.load(tokens) * _WRITE) / (_CALIBRATE + _WRITE)
         tokens = min(tokens, affordable)

@@ -1,5 +1,6 @@
 """`compress`, `prune`, `distill` and `finetune`: one job, with pruning, training or both."""
 
+import gc
 import random
 import shutil
 import time
@@ -60,8 +61,9 @@ class Job:
         self.team = join_team()
         inputs = [source.location, self.base.location, *options.sources]
         self.delivery = Delivery(options.output, options.overwrite, inputs, self.team)
-        most_memory = parse_bytes(options.max_memory, "--max-memory") if options.max_memory else None
         hardware = choose_hardware(options.device, options.dtype, self.team)
+        limits = [parse_bytes(options.max_memory, "--max-memory")] if options.max_memory else []
+        most_memory = min(limits + self.team.gather(hardware.memory()))  # all must choose the same setup
         self.hardware = replace(hardware, context=min(source.context, self.base.context), most_memory=most_memory)
         self.progress = Progress(options.quiet or not self.team.is_chief)
         self.record = new_record(command, options, self.hardware)
@@ -108,7 +110,7 @@ class Job:
             options.seed,
         )
         readings = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
-        self.prompts = answerable(readings, self.writer, self.corpus.notes)
+        self.prompts = answerable(readings, self.writer, self.corpus)
 
     def _size(self) -> None:
         """The shapes that may result, and how each stage fits into memory."""
@@ -173,6 +175,7 @@ class Job:
         self.__dict__.pop("original", None)
         if isinstance(options, TrainOptions):
             self._train(options)
+            gc.collect()  # the student's blocks are in reference cycles, and fill the device
 
     @cached_property
     def original(self) -> Any:
@@ -211,7 +214,7 @@ class Job:
         self.budget = Budget(**decided["budget"] | {"pace": Pace(**decided["budget"]["pace"])})
         if resumed and isinstance(options, TrainOptions):  # the memory may be another, but what is trained may not
             was = Setup(**decided["setup"])
-            trained = {"lora": was.lora, "train_embeddings": "on" if was.embeddings else "off"}
+            trained: dict[str, Any] = {"lora": was.lora, "train_embeddings": "on" if was.embeddings else "off"}
             self.setup = self._choose_setup(replace(options, long_len=was.long_len, **trained))
         self.needs = Needs.of(self.base, options, self.parameters, room, self.budget, self.setup)
         if not resumed:
@@ -263,9 +266,8 @@ class Job:
     def _train(self, options: TrainOptions) -> None:
         assert self.setup and self.journal.folder
         budget, student, folder = self.budget, [*self.models.values()][-1], self.journal.folder
-        recovery = Recovery(
-            student, self.teacher, self.plan, options, self.hardware, self.setup, folder, None, budget.writing_rows
-        )
+        options = replace(options, batch_tokens=budget.batch_tokens)
+        recovery = Recovery(student, self.teacher, self.plan, options, self.hardware, self.setup, folder)
         judge = next(iter(self.models.values()))
         stage = TrainingStage(recovery, judge, self.corpus, budget, self.encoder.length, self.journal, self.progress)
         ending = budget.stages["evaluate"][1] + self.parameters * _SAVING_SECONDS
@@ -294,6 +296,7 @@ class Job:
         if budget.max_time:
             self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}
             self.settled |= {"batch_tokens": budget.batch_tokens, "warmup_steps": stage.schedule.warm_up}
+            self.settled["eval_tokens"] = default_eval_tokens(self.options, self.hardware)
         self.settled |= {"lora": training.setup.lora} if training.setup.lora else {}
         for group in tensors:
             writer.add(group)

@@ -65,7 +65,7 @@ def measure_pace(model: Any, source: Source, room: Room, rough: bool = False) ->
 
     least, _ = seconds(2, trials=3)
     affordable = int((7e10 if hardware.is_cpu else 1e14) * (0.25 if rough else scale) / structure.count())
-    large, tokens = seconds(min(hardware.pass_tokens, max(32, affordable)), trials=2)
+    large, tokens = seconds(min(hardware.pass_tokens, max(32, affordable)), trials=2 if rough else 4)
     return Pace(large / tokens, least)
 
 

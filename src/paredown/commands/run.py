@@ -15,7 +15,7 @@ from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
 from paredown.data.reading import read
 from paredown.errors import ParedownError
 from paredown.hardware import choose_hardware
-from paredown.options import DistillOptions, JobOptions, PruneOptions
+from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
 from paredown.processes import join_team
 from paredown.progress import Progress
 from paredown.recipes import Recipe, Step
@@ -26,7 +26,7 @@ def run(recipe: Recipe, original: Source) -> Result:
     """Each step's model waits in DIR.work, and the last one becomes DIR."""
     last = max(number for number, step in enumerate(recipe.steps, 1) if isinstance(step.options, JobOptions))
     final, team = replace(recipe.steps[last - 1].options, output=recipe.output), join_team()
-    inputs = [name for step in recipe.steps for name in getattr(step.options, "sources", step.options.data)]
+    inputs = [name for step in recipe.steps for name in step.options.sources]
     delivery = Delivery(recipe.output, final.overwrite, [original.location, *inputs], team)
     _check(recipe, original)
     current, journal = original, Journal()
@@ -51,7 +51,11 @@ def run(recipe: Recipe, original: Source) -> Result:
                 continue
             folder = Path(recipe.output) if number == last else delivery.work / f"step-{number}"
             if number == last or not team.share(folder.exists()):
-                job = _job(replace(step, options=replace(step.options, output=str(folder))), current, original)
+                options = replace(step.options, output=str(folder))
+                if isinstance(options, TrainOptions):  # never the unfinished run of some other command
+                    options = replace(options, resume=journal.has(f"began-{number}"))
+                    journal.once(f"began-{number}", bool)
+                job = _job(replace(step, options=options), current, original)
                 try:
                     result = job.run(complete if number == last else None)
                 except BaseException:
@@ -71,7 +75,7 @@ def run(recipe: Recipe, original: Source) -> Result:
 
 def _identity(recipe: Recipe, original: Source) -> dict[str, Any]:
     """Finished steps are not run again, so their data is known by its name."""
-    steps = [(step.command, step.teacher, deciding(step.options), step.options.data) for step in recipe.steps]
+    steps = [(step.command, step.teacher, deciding(step.options), step.options.sources) for step in recipe.steps]
     return {"kind": "recipe", "the model": original.fingerprint, "the recipe's steps or data": steps}
 
 

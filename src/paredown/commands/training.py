@@ -23,7 +23,8 @@ from paredown.progress import Progress
 from paredown.training.checkpoints import Checkpoints
 from paredown.training.schedule import Schedule
 
-_WARM_UP_SHARE = 1 / 50
+_WARM_UP_SHARE, _LEAST_WARM_UP = 1 / 50, 4
+_VALIDATED_EVERY = 10  # times its own tokens, at the most often
 _CACHED_FROM = 1.5  # passes over the data
 _COUNTED = 2_000_000  # tokens whose steps are counted exactly
 _RANKED_SPARE = 50_000  # tokens that are packed ahead of training
@@ -64,7 +65,7 @@ class TrainingStage:
         checkpoints = Checkpoints(recovery.folder / "checkpoints", every, recovery.hardware.team)
         title = "Distilling" if isinstance(recovery.options, DistillOptions) else "Training"
         with self.progress.stage(title, 1.0) as advance:
-            tensors, training = recovery.run(self.lessons, self.schedule, checkpoints, advance)
+            tensors, training = recovery.run(self.lessons, self.schedule, checkpoints, advance, self.progress.say)
         self.progress.seconds[title] = max(self.progress.seconds[title], training.history.clock[-1])  # if it resumed
         return tensors, training
 
@@ -88,12 +89,13 @@ class TrainingStage:
         tokens = options.epochs * one_pass if options.epochs else budget.most
         steps = options.steps or self.lessons.steps_for(tokens, 1 if deadline else _COUNTED)
         likely = min(steps, budget.training / budget.batch_tokens) if deadline else steps
-        warm_up = options.warmup_steps or max(Schedule.warm_up, round(likely * _WARM_UP_SHARE))
-        schedule = Schedule(steps, deadline and deadline - time.monotonic(), warm_up, options.max_grad_norm)
+        warm_up = options.warmup_steps or max(_LEAST_WARM_UP, round(likely * _WARM_UP_SHARE))
+        between = math.ceil(_VALIDATED_EVERY * count_tokens(self.corpus.validation) / budget.batch_tokens)
+        schedule = Schedule(steps, deadline and deadline - time.monotonic(), warm_up, options.max_grad_norm, between)
         return {"schedule": asdict(schedule), "repeats": likely * budget.batch_tokens >= _CACHED_FROM * (own + user)}
 
     def _cache(self, options: DistillOptions, reserved: int) -> Cache:
         hardware, folder = self.recovery.hardware, Path(options.cache or self.recovery.folder / "cache").expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        room = 0.8 * (shutil.disk_usage(folder).free - reserved) / hardware.team.size
+        room = (shutil.disk_usage(folder).free / 2 - reserved) / hardware.team.size
         return Cache(folder, self.judge.fingerprint, hardware.dtype, int(room))

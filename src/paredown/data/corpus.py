@@ -2,10 +2,12 @@
 
 import hashlib
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from typing import Any
 
 from paredown.data.overlap import Overlap
 from paredown.data.reading import Reading
@@ -33,7 +35,8 @@ class Corpus:
     notes: list[str] = field(default_factory=list)
     helpings: Callable[[int], Iterator[list[Sample]]] = lambda _: iter(())  # of the user's data, by the pass's number
     fingerprint: str = ""
-    counted: int = 0  # the user's data has at least this many tokens
+    estimate: Callable[[], float] = float  # the user's tokens
+    held_out_prompts: set[Document] = field(default_factory=set)
 
     def load(self, tokens: float) -> int:
         """Tokenize the user's data until there are `tokens`, or no more. Returns how many there are."""
@@ -44,12 +47,10 @@ class Corpus:
         return loaded
 
     def count(self, tokens: float) -> int:
-        """As `load`, but in bounded memory."""
-        if (loaded := self.load(min(tokens, _MOST_HELD))) < _MOST_HELD:
+        """As `load`, but in bounded memory. Beyond that it is an estimate, unless all `tokens` are asked for."""
+        if (loaded := self.load(min(tokens, _MOST_HELD))) < _MOST_HELD or loaded >= tokens:
             return loaded
-        while self.counted < tokens and (more := next(self._uncounted, None)) is not None:
-            self.counted += count_tokens(more)
-        return max(loaded, self.counted)
+        return self._total if tokens == math.inf else max(loaded, round(min(tokens, self.estimate())))
 
     def hold_out(self, name: str, samples: list[Sample], eval_tokens: float, validation_tokens: float) -> list[Sample]:
         """Set the first of some written samples aside, and return the others."""
@@ -111,8 +112,8 @@ class Corpus:
         return self.helpings(0)
 
     @cached_property
-    def _uncounted(self) -> Iterator[list[Sample]]:
-        return self.helpings(0)
+    def _total(self) -> int:
+        return count_tokens(self.first_pass())
 
 
 def divide(
@@ -129,7 +130,7 @@ def divide(
         corpus.held_out[unique_name(reading.name, corpus.held_out)] = spread(reading, encoder, eval_tokens)
     overlap = Overlap(document for reading in eval_data for document in reading.documents)
     taken: set[Document] = set()
-    sources = []
+    sources, aside = [], [*overlap.documents]
     for reading in data:
         if not (documents := overlap.remove(reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
@@ -149,16 +150,20 @@ def divide(
             corpus.notes.append(f"{reading.name} is too small to hold a part out, so nothing is measured on it.")
         corpus.validation += _set_aside(parts, part, encoder, validation_tokens / len(data))
         sources.append((list(parts), reading.later))
+        aside += ordered[: len(ordered) - len(sources[-1][0])]
         _usable(take(_encoded(sources[-1][0], encoder), 1), reading, encoder)
 
-    def samples(
-        first: list[Document], later: Callable[[], Iterable[list[Document]]], rng: random.Random
-    ) -> Iterator[Sample]:
+    def samples(first: list[Document], later: Any, rng: random.Random) -> Iterator[Sample]:
         yield from _encoded(rng.sample(first, len(first)), encoder)
-        for window in later():
+        for window in later() if later else ():
             pieces = [piece for piece in dict.fromkeys(encoder.pieces(overlap.remove(window))) if piece not in taken]
             yield from _encoded(rng.sample(pieces, len(pieces)), encoder)
 
+    def estimate(first: list[Document], later: Any) -> float:
+        return math.inf if later else count_tokens(encoder.encode(some := first[:500])) * len(first) / len(some)
+
+    corpus.estimate = cache(lambda: sum(estimate(*source) for source in sources))
+    corpus.held_out_prompts = {prompt for document in aside for prompt in _prompts(document)}
     barred = {sample for part in (*corpus.held_out.values(), corpus.validation) for sample in part}
     corpus.helpings = partial(_helpings, [partial(samples, *source) for source in sources], barred, seed)
     corpus.fingerprint = fingerprint.hexdigest()[:16]
@@ -195,6 +200,13 @@ def _usable(samples: list[Sample], reading: Reading, encoder: Encoder) -> list[S
             f"--seq-len {encoder.length}. Raise --seq-len, or give other data."
         )
     return samples
+
+
+def _prompts(document: Document) -> list[Document]:
+    """Those that it answers, or that it could be read as."""
+    if isinstance(document, str):
+        return [(("user", document.strip()),)]
+    return [document[:turn] for turn, (role, _) in enumerate(document, 1) if role == "user"]
 
 
 def _set_aside(documents: Iterator[Document], most: int, encoder: Encoder, tokens: float) -> list[Sample]:

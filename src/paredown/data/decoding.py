@@ -26,6 +26,7 @@ def decode(
     limit: int | Sequence[int],
     temperature: float = 0,
     seed: int = 0,
+    classes: int | None = None,
 ) -> Iterator[dict[int, int]]:
     """Yield {prompt number: next token} until each has written an end token or its `limit`. 0 is greedy.
 
@@ -51,7 +52,7 @@ def decode(
             use_cache=True,
             logits_to_keep=torch.tensor([-1]),  # a slice is not contiguous, and torch then copies the head for each row
             **{cache_argument: cache},
-        ).logits[:, -1]
+        ).logits[:, -1, :classes]
         ids = _choose(logits, temperature, generator)
         written = {row: token for row, token in zip(rows, ids[:, 0].tolist(), strict=True) if row in running}
         yield written

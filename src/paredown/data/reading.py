@@ -30,7 +30,7 @@ class Reading:
     name: str
     documents: list[Document]  # the first window
     notes: list[str]  # on whatever was left out
-    later: Callable[[], Iterable[list[Document]]] = tuple  # reads the windows after it, anew on each call
+    later: Callable[[], Iterable[list[Document]]] | None = None  # reads any further windows, anew on each call
 
 
 def read(source: str, column: str | None, held_out: bool = False, prompts: bool = False) -> Reading:
@@ -38,15 +38,19 @@ def read(source: str, column: str | None, held_out: bool = False, prompts: bool 
     path = Path(source).expanduser()
     notes: list[str] = []
     if path.exists():
-        size, openers = _LOCAL_WINDOW, [partial(_file_rows, file, prompts) for file in _files(path, notes)]
+        files = _files(path, notes)
+        size, openers = _LOCAL_WINDOW, [partial(_file_rows, file, prompts) for file in files]
+        # A JSON array, or a row group of Parquet, is held whole while its file is open.
+        held = [file.stat().st_size for file in files if {".json", ".parquet"} & {*map(str.lower, file.suffixes)}]
+        at_once = max(1, min(_OPEN_FILES, size // (4 * max(held, default=0) + 1)))
     elif _HUB_NAME.fullmatch(source) and _reader(path) is None and not path.parent.is_dir():
-        size, openers = _HUB_WINDOW, [partial(_hub_rows, source, held_out, notes)]
+        size, at_once, openers = _HUB_WINDOW, 1, [partial(_hub_rows, source, held_out, notes)]
     else:
         raise ParedownError(f"The data {source} does not exist. Give a file, a folder or a hub data set (owner/name).")
 
     def windows() -> Iterator[list[Document]]:
         convert = to_prompt if prompts else to_document
-        return _windows(((convert(row, column, where) for where, row in rows()) for rows in openers), size)
+        return _windows(((convert(row, column, where) for where, row in rows()) for rows in openers), size, at_once)
 
     def later() -> Iterator[list[Document]]:
         return ([*filter(None, window)] for window in itertools.islice(windows(), 1, None))
@@ -59,13 +63,13 @@ def read(source: str, column: str | None, held_out: bool = False, prompts: bool 
         notes.append(f"{len(rows) - len(documents)} empty rows were skipped")
     if characters >= size and (held_out or prompts):
         notes.append(f"only the first {characters:,} characters were read")
-    return Reading(name, documents, [f"{name}: {note}." for note in notes], later if characters >= size else tuple)
+    return Reading(name, documents, [f"{name}: {note}." for note in notes], later if characters >= size else None)
 
 
-def _windows(files: Iterable[Iterator[Document]], size: int) -> Iterator[list[Document]]:
+def _windows(files: Iterable[Iterator[Document]], size: int, at_once: int) -> Iterator[list[Document]]:
     """Of `size` characters, but for the last. The files take turns, and within a window each keeps its order."""
     waiting = enumerate(files)
-    turns = deque(itertools.islice(waiting, _OPEN_FILES))
+    turns = deque(itertools.islice(waiting, at_once))
     while turns:
         parts: dict[int, list[Document]] = {}
         room = size
@@ -144,12 +148,14 @@ def _json_lines(path: Path) -> Rows:
 
 def _json(path: Path) -> Rows:
     with _open(path) as file:
-        text = file.read()
+        first, *more = [*itertools.islice(filter(str.strip, file), 2)] or ["[]"]
     try:
-        rows = json.loads(text) if text.strip() else []
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise
+        rows = json.loads(first)
+    except json.JSONDecodeError:
+        with _open(path) as file:
+            rows, more = json.load(file), []
+    del first
+    if more:
         yield from _json_lines(path)  # `datasets` and pandas write JSON Lines under this ending
         return
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):

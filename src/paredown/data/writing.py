@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from paredown.data.corpus import Corpus
 from paredown.data.decoding import complete, decode, end_tokens
 from paredown.data.prompts import QUESTIONS, languages, question_start, seeds
 from paredown.data.reading import Reading
@@ -81,9 +82,10 @@ def answer(
     return list(samples)
 
 
-def answerable(readings: Iterable[Reading], encoder: Encoder, notes: list[str]) -> list[Document]:
+def answerable(readings: Iterable[Reading], encoder: Encoder, corpus: Corpus) -> list[Document]:
     """The distinct prompts that leave room for an answer, in an order that depends on their text alone."""
     prompts: dict[Document, None] = {}
+    notes = corpus.notes
     for reading in readings:
         fitting = [prompt for prompt in reading.documents if len(encoder.prompt(prompt)) <= 0.9 * encoder.length]
         reason = f"too long to be answered within --seq-len {encoder.length}"
@@ -93,7 +95,9 @@ def answerable(readings: Iterable[Reading], encoder: Encoder, notes: list[str]) 
             notes.append(f"{reading.name}: {len(reading.documents) - len(fitting)} prompts were {reason}.")
         notes += reading.notes
         prompts |= dict.fromkeys(fitting)
-    return sorted(prompts, key=digest)
+    if held_out := prompts.keys() & corpus.held_out_prompts:
+        notes.append(f"{len(held_out)} prompts were not used, since they are also in the held-out data.")
+    return sorted(prompts.keys() - held_out, key=digest)
 
 
 def _continue(

@@ -41,7 +41,7 @@ class Lessons:
         long_rows = max(1, self.batch_tokens // max(1, self.long_len))
         period = round(long_rows * joined / count / _LONG_SHARE)
         for step in itertools.count(1):
-            if period and step % period == period // 2:
+            if period and step % period == 0:
                 long = [[join(list(itertools.islice(rows, joined)))] for _ in range(long_rows)]
                 yield Lesson(long, joined * self.width)
             else:

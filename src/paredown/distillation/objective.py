@@ -1,5 +1,6 @@
 """What a student learns from: the data's own labels, or a teacher's predictions and features."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -29,13 +30,16 @@ class Learning(Objective):
         self.student, self.structure, self.task = student, source.structure, source.task
         self.learning_rate, self.decay = learning_rate, options.weight_decay
         self.name = "cross_entropy"
+        # With small batches, a pretrained model recovers far faster with little momentum.
+        self.momentum = min(0.9, max(0.4, 1 - 0.6 * math.sqrt(1024 / int(options.batch_tokens or 1024))))
+        self.momentum = 0.9 if source.fresh else self.momentum
 
     def blocks(self) -> Sequence[nn.Module]:
         return self.structure.blocks(self.student, self.structure.tower)
 
     def phases(self) -> list[Phase]:
         trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
-        optimizer = partial(adamw, decay=self.decay, scales=list(map(self.rate_scale, trained)))
+        optimizer = partial(adamw, decay=self.decay, momentum=self.momentum, scales=list(map(self.rate_scale, trained)))
         return [Phase("student", list(trained.values()), self.learning_rate, optimizer)]
 
     def rate_scale(self, name: str) -> float:
@@ -108,7 +112,9 @@ class Distillation(Learning):
 
     def attempt(self, prompts: Sequence[Sequence[int]], limits: Sequence[int], seed: int) -> list[list[int]]:
         """The student's own continuations."""
-        return complete(decode(self.student, prompts, self.ends, limits, temperature=1, seed=seed))
+        return complete(
+            decode(self.student, prompts, self.ends, limits, temperature=1, seed=seed, classes=self.classes)
+        )
 
     def _on_predictions(self, features: Tensor, taught: Tensor, batch: Batch, phase: str | None) -> dict[str, Tensor]:
         options, steering = self.options, self.memory.get("steering") if phase else None

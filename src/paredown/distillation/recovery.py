@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from paredown.checkpoint.source import Source
+from paredown.data.writing import most_rows
 from paredown.distillation.cache import Cache
 from paredown.distillation.features import Matching, pair
 from paredown.distillation.feed import Feed
@@ -85,10 +86,14 @@ class Recovery:
     setup: Setup
     folder: Path  # for its files
     cache: Cache | None = None
-    writing_rows: int = 8
 
     def run(
-        self, lessons: Lessons, schedule: Schedule, checkpoints: Checkpoints, advance: Advance
+        self,
+        lessons: Lessons,
+        schedule: Schedule,
+        checkpoints: Checkpoints,
+        advance: Advance,
+        say: Callable[[str], None],
     ) -> tuple[Iterator[dict[str, Tensor]], Training]:
         """The trained tensors, and how training went. `advance` is told shares of the whole."""
         hardware, setup, team = (
@@ -100,9 +105,10 @@ class Recovery:
         with ExitStack() as stack:
             objective = self._objective(stack, lessons.width)
             teacher = objective.teacher if isinstance(objective, Distillation) else None
-            if teacher:
-                teacher.prepare(validation)
-            feed = Feed(lessons, objective, hardware, schedule.steps, ALONE if setup.shard else team, self.writing_rows)
+            if teacher and (own_loss := teacher.own_loss(validation)) is not None:
+                say(f"The teacher's own loss on the validation data is {own_loss:.3f}")
+            writers = ALONE if setup.shard else team
+            feed = Feed(lessons, objective, hardware, schedule.steps, writers, self._writing_rows())
             placement = Placement(hardware.device, hardware.dtype, team, setup.shard, setup.offload)
             draw = stack.enter_context(curves(self.options.tensorboard if team.is_chief else None))
             history = fit(objective, feed, validation, schedule, placement, checkpoints, _watcher(draw, advance))
@@ -111,6 +117,11 @@ class Recovery:
         tokens = history.counts.get("tokens", 0)
         training = Training(objective.name, objective.learning_rate, steering, tokens, cached, setup, history)
         return finished_tensors(self.student, objective.student), training
+
+    def _writing_rows(self) -> int:
+        """For the student's attempts, whose keys and values get half of the memory that training leaves."""
+        each = self.student.structure.cache_values(1) * self.hardware.dtype.itemsize
+        return most_rows(each, (self.hardware.memory() - self.setup.memory) // 2, self.hardware)
 
     def _objective(self, stack: ExitStack, width: int) -> Learning:
         student, options = self.student, self.options

@@ -63,7 +63,7 @@ def choose_setup(
         raise ParedownError(
             f"{student.name} has random weights, so all must be trained. Leave out --lora and the like."
         )
-    needs = _Needs(student.structure, shapes, teacher and teacher.structure, options, hardware, length)
+    needs = _Needs(student.structure, shapes, teacher.structure if teacher else None, options, hardware, length)
     setups = [needs.measured(setup) for setup in _ways(student, teacher is not None, options, hardware, length)]
     total, ram = hardware.memory(), psutil.virtual_memory().total
     setups = [setup for setup in setups if not setup.offload or (_STATE + 4) * setup.trained < 0.7 * ram]

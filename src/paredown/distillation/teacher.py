@@ -12,7 +12,7 @@ from paredown.checkpoint.source import Source
 from paredown.data.samples import Sample, count_tokens, take
 from paredown.distillation.cache import Cache
 from paredown.hardware import Hardware
-from paredown.losses import chunks, cross_entropy
+from paredown.losses import cached_rows, chunks, cross_entropy
 from paredown.progress import Advance
 from paredown.shelf import Shelf
 from paredown.tasks import Batch
@@ -66,10 +66,10 @@ class Teacher:
         # What is stored comes first, so that a resumed run, which finds more stored, is taught the very same.
         parts = list(computed.cpu().split([sample.targets for sample in batch.samples]))
         for number, sample in enumerate(batch.samples):
-            if (earlier := self.cache.get(sample)) is None:
-                self.cache.put(sample, parts[number])
-            else:
+            if (earlier := self.cache.get(sample)) is not None:
                 parts[number] = earlier
+            elif not sample.attempt:
+                self.cache.put(sample, parts[number])
         return torch.cat(parts)
 
     @torch.no_grad()
@@ -85,18 +85,29 @@ class Teacher:
         while chosen < tokens and (some := take(waiting, _RANKED_TOGETHER)):
             batches = self.task.batches(some, hardware)
             self.prepare(batches)
-            losses = dict(itertools.chain.from_iterable(map(self._losses, batches)))
+            losses = dict(itertools.chain.from_iterable(map(self._sample_losses, batches)))
             easy = set(take(sorted(some, key=losses.__getitem__), share * count_tokens(some)))
             choice += [sample in easy for sample in some]
             chosen += count_tokens(sample for sample in some if sample in easy)
             advance(count_tokens(some))
         return choice, chosen
 
-    def _losses(self, batch: Batch) -> Iterator[tuple[Sample, float]]:
+    @torch.no_grad()
+    def own_loss(self, batches: Sequence[Batch]) -> float | None:
+        """On batches that will be asked for again. None if they have no labels."""
+        self.prepare(batches)
+        losses = [self._losses(batch, self.features(batch, again=True))[batch.labels >= 0] for batch in batches]
+        return torch.cat(losses).mean().item() if any(map(len, losses)) else None
+
+    def _sample_losses(self, batch: Batch) -> Iterator[tuple[Sample, float]]:
+        parts = self._losses(batch, self.features(batch)).cpu().split([sample.targets for sample in batch.samples])
+        return zip(batch.samples, (part.mean().item() for part in parts), strict=True)
+
+    def _losses(self, batch: Batch, features: Tensor) -> Tensor:
         """Where there is no label, the teacher's own answer stands in."""
-        features, losses = self.features(batch), []
+        losses = []
         for rows in chunks(features):
             logits, labels = self.head(features[rows]), batch.labels[rows]
-            losses.append(cross_entropy(logits, torch.where(labels < 0, logits.argmax(-1), labels))[0])
-        parts = torch.cat(losses).cpu().split([sample.targets for sample in batch.samples])
-        return zip(batch.samples, (part.mean().item() for part in parts), strict=True)
+            labels = torch.where(labels < 0, logits.argmax(-1), labels)
+            losses += [cross_entropy(logits[at], labels[at])[0] for at in chunks(logits, cached_rows(logits))]
+        return torch.cat(losses)

@@ -5,6 +5,6 @@ data: databricks/databricks-dolly-15k  # English. The model adds chats of its ow
 steps:
   - prune:
       keep: 50%
-  - distill:  # from the original. It needs about 110 GB on one device; the step above fits in 16 GB
+  - distill:  # from the original. Both steps adapt to the device, down to 16 GB
       seq_len: 1024
       tokens: 20M

@@ -5,6 +5,6 @@ data: HuggingFaceFW/fineweb-edu:sample-10BT  # English. For Chinese, give a Chin
 steps:
   - prune:
       num_hidden_layers: 10
-  - finetune:  # needs about 25 GB on one device
+  - finetune:  # all weights in about 20 GB, and adapters in less
       seq_len: 2048
       tokens: 200M

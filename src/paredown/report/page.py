@@ -40,4 +40,8 @@ def _curves(history: dict[str, Any]) -> dict[str, Any] | None:
     def place(points: list[Any]) -> list[tuple[float, float]]:
         return [(round(100 * step / len(losses), 2), round(100 - 100 * loss / top, 2)) for step, loss in points]
 
-    return {"training": place(training), "validation": place(history["validation"]), "top": top, "steps": len(losses)}
+    tenth = max(1, len(losses) // 10)
+    ends = history["losses"][:tenth], history["losses"][-tenth:]
+    terms = {name: [sum(step[name] for step in end) / tenth for end in ends] for name in history["losses"][0]}
+    points = {"training": place(training), "validation": place(history["validation"])}
+    return points | {"top": top, "steps": len(losses), "terms": terms}

@@ -80,18 +80,18 @@ class _Run:
                     history.stopped = f"the loss was not finite at step {step}"
                     break
                 due = self.checkpoints is not None and self.checkpoints.is_due(step)
-                reports = self.team.gather((time.monotonic() - self.started, due, bool(signals)))
-                self._keep_time(step, reports[0][0])
+                seconds, due = self.team.share((time.monotonic() - self.started, due))
+                self._keep_time(step, seconds)
                 last = step >= history.steps or history.stopped is not None
                 if last or self.schedule.validates(step, history.steps):
                     self._validate(step, last)
                 if watch:
                     watch(history)
-                interrupted = any(report[2] for report in reports)
-                if not last and (interrupted or reports[0][1]):
+                interrupted = any(self.team.gather(bool(signals)))
+                if interrupted or (due and not last):
                     self._save(step)
-                    if interrupted:
-                        raise KeyboardInterrupt
+                if interrupted:
+                    raise KeyboardInterrupt
         return self._finish(finite)
 
     def _step(self, step: int, batches: Sequence[Any]) -> bool:
@@ -164,6 +164,8 @@ class _Run:
 
     def _finish(self, finite: bool) -> History:
         history = self.history
+        if self.team.size > 1:  # what lies outside the blocks stays gathered after a validation, and would go stale
+            self.objective.reshard()  # type: ignore[operator]
         if finite and self.objective.keeps == "last":
             history.kept_step = len(history.losses)
         elif not finite or history.kept_step < len(history.losses):

@@ -9,14 +9,18 @@ from torch import Tensor, nn
 
 
 def adamw(
-    parameters: Sequence[Tensor], learning_rate: float, decay: float = 0.0, scales: Sequence[float] = ()
+    parameters: Sequence[Tensor],
+    learning_rate: float,
+    decay: float = 0.0,
+    scales: Sequence[float] = (),
+    momentum: float = 0.9,
 ) -> torch.optim.Optimizer:
     """Only matrices decay. Each parameter's rate is multiplied by its scale."""
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for parameter, scale in zip(parameters, scales or [1.0] * len(parameters), strict=True):
         groups.setdefault((scale, decay * (parameter.ndim > 1)), []).append(parameter)
     listed = [{"params": group, "scale": key[0], "weight_decay": key[1]} for key, group in groups.items()]
-    return torch.optim.AdamW(listed, lr=learning_rate, betas=(0.9, 0.98), fused=True)
+    return torch.optim.AdamW(listed, lr=learning_rate, betas=(momentum, 0.95), fused=True)
 
 
 @dataclass(frozen=True)
