@@ -1,7 +1,10 @@
 import pytest
+import torch
 import toys
 
 import paredown
+
+torch.set_num_threads(1)  # toys gain nothing from more, and the tests run in several processes
 
 
 @pytest.fixture(scope="session")

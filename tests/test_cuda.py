@@ -52,7 +52,7 @@ def test_every_axis_is_cut_on_the_gpu_as_on_the_cpu(name, paged, tokenizer, data
         room = fit_memory(*arguments)
         return replace(room, whole=False, writes=False, device_shelf=50_000, shelf=50_000) if paged else room
 
-    monkeypatch.setattr("paredown.commands.job.fit_memory", fit)
+    monkeypatch.setattr("paredown.commands.brief.fit_memory", fit)
     shape = {"num_hidden_layers": 3, "intermediate_size": 96, "hidden_size": 32, "num_attention_heads": 4}
     options = {"tokenizer": tokenizer, "data": data, "own_tokens": 0, "eval_tokens": "2k", "for_": "transformers"}
     records = (paredown.prune(families.make(name), device=d, **shape, **options).record for d in ("cuda", "cpu"))
@@ -73,7 +73,7 @@ def test_every_way_of_training_works_on_the_gpu(setup, more, pruned, source, dat
     monkeypatch.chdir(tmp_path)
     options = toys.QUICK | {"teacher": source, "data": data, "own_tokens": 0, "steps": 12, "save_every": 5} | more
     cpu = paredown.distill(pruned, **options | {"compile": False})
-    monkeypatch.setattr("paredown.commands.job.choose_setup", lambda *args: replace(choose_setup(*args), **setup))
+    monkeypatch.setattr("paredown.commands.brief.choose_setup", lambda *args: replace(choose_setup(*args), **setup))
     gpu = paredown.distill(pruned, output="out", **options | {"device": "cuda", "dtype": "bfloat16"})
     found, expected = (result.record["training"]["history"]["validation"][-1][1] for result in (gpu, cpu))
     assert found == pytest.approx(expected, rel=0.2)

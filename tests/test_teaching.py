@@ -45,7 +45,9 @@ def seen(monkeypatch):
 
 
 def with_paged_teacher(monkeypatch):
-    monkeypatch.setattr("paredown.commands.job.choose_setup", lambda *a: replace(choose_setup(*a), paged_teacher=True))
+    monkeypatch.setattr(
+        "paredown.commands.brief.choose_setup", lambda *a: replace(choose_setup(*a), paged_teacher=True)
+    )
 
 
 @pytest.mark.parametrize("paged", [False, True])

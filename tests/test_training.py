@@ -93,6 +93,8 @@ def test_a_trimmed_student_is_taught_the_teachers_own_logits_for_its_tokens(sour
     ids = student.tokenizer(toys.sentences(1)[0], return_tensors="pt")["input_ids"]
     with in_vocabulary_of(student, Source(source)).placed(CPU) as teacher:
         torch.testing.assert_close(teacher(ids).logits, paredown.load(source)(kept[ids]).logits[..., kept])
+    original = Source(source)
+    assert original.fingerprint != in_vocabulary_of(student, original).fingerprint, "their caches must stay apart"
     result = paredown.distill(small, teacher=source, data=data, **SHORT)
     before, after = kl_before_and_after(result)
     assert after < 0.9 * before and result.model.config.vocab_size == len(result.tokenizer) == 288

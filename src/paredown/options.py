@@ -116,6 +116,8 @@ class PruneOptions(JobOptions, ShapeOptions):
     """fast takes a tenth of the time: few tokens, no trials of shapes and no gradient steps."""
     calibration_tokens: Count = None
     """Tokens from which shapes are chosen and weights repaired. None: by --effort."""
+    trials: Switch = "auto"
+    """Try the best few shapes on some tokens. auto: with 20 tokens for each neuron, and no time limit under 5m."""
     prefer: Literal["quality", "speed"] = "quality"
     """speed: the shape that decodes fastest on this device, of those with at most twice the least damage."""
     method: Literal["obs", "magnitude", "gradient", "activation"] = "obs"

@@ -13,7 +13,7 @@ from paredown.assembly import skeleton
 from paredown.checkpoint.source import TOKENIZER_FILES, Source, read_config
 from paredown.checkpoint.weights import ENTRIES
 from paredown.data.reading import public_name
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, first_line
 from paredown.families import family_of
 from paredown.plan import VERSION, Plan
 from paredown.structure import Structure
@@ -44,9 +44,13 @@ def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
         raise ParedownError(f"{name} has vocab_size {config.vocab_size}. The teacher's tokenizer needs {needed}.")
     if (config.pad_token_id or 0) >= config.vocab_size:
         config.pad_token_id = None
+    loader = TASKS[family_of(config.model_type, name).task].loader
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = TASKS[family_of(config.model_type, name).task].loader.from_config(config, dtype=teacher.dtype).eval()
+        try:
+            model = loader.from_config(config, dtype=teacher.dtype).eval()
+        except (ValueError, RuntimeError) as error:
+            raise ParedownError(f"No model can be built from {name}: {first_line(error)}.") from error
     model.name_or_path = teacher.location
     if teacher.generation_config is not None:
         model.generation_config = copy.deepcopy(teacher.generation_config)
@@ -68,6 +72,8 @@ def in_vocabulary_of(student: Source, teacher: Source) -> Source | None:
     config = structure.resized({"vocab_size": len(plan.indices["vocab"])}, {})
     config.pad_token_id = None
     trimmed.structure, trimmed.given_model = Structure(structure.family, skeleton(structure.kind, config)), None
+    for cached in ("model", "fingerprint"):
+        vars(trimmed).pop(cached, None)
     trimmed.tokenizer, trimmed.generation_config = student.tokenizer, student.generation_config
     trimmed.read = lambda names: cut(structure, plan, teacher.read(names))
     return trimmed

@@ -21,6 +21,7 @@ _SHORT = 300  # seconds
 _PRUNING_SHARE = 0.5  # of a time limit, at most
 _PROMPTED_SHARE = 0.5
 _TOKENS_EACH = {"fast": 2, "normal": 72}  # of calibration, for each neuron of one MLP
+_BEFORE_TRAINING = 48  # the same on a CPU, where training can use the time
 _CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
 _MOST_OWN = 20_000_000
 
@@ -78,11 +79,15 @@ def is_quick(options: JobOptions) -> bool:
     return isinstance(options, PruneOptions) and options.effort == "fast" and not isinstance(options, TrainOptions)
 
 
+def is_short(options: JobOptions) -> bool:
+    """The time limit is such that trials and a long evaluation would take much of it."""
+    return isinstance(options, TrainOptions) and float(options.max_time or math.inf) < _SHORT
+
+
 def default_eval_tokens(options: JobOptions, hardware: Hardware) -> int:
     if options.eval_tokens or not hardware.is_cpu:
         return int(options.eval_tokens or 32_768)
-    trains_long = isinstance(options, TrainOptions) and float(options.max_time or math.inf) >= _SHORT
-    return 4096 if trains_long else 512 if is_quick(options) else 2048
+    return 4096 if isinstance(options, TrainOptions) and not is_short(options) else 512 if is_quick(options) else 2048
 
 
 def own_share(options: JobOptions) -> float | None:
@@ -167,11 +172,9 @@ def _calibration(
 ) -> int:
     """In proportion to the neurons of one MLP, since the regressions have that many unknowns."""
     neurons, cpu = source.structure.size("mlp"), room.hardware.is_cpu
-    each = (
-        _TOKENS_EACH[options.effort]
-        if not (cpu and isinstance(options, TrainOptions))
-        else min(48, _TOKENS_EACH[options.effort])
-    )
+    each = _TOKENS_EACH[options.effort]
+    if cpu and isinstance(options, TrainOptions):  # half as many where the model would have to write them
+        each = min(each, _BEFORE_TRAINING // (1 + (corpus.load(most := _BEFORE_TRAINING * neurons) < most)))
     tokens = min(each * neurons, (_CPU_WORK if cpu else _GPU_WORK) / source.structure.count())
     if max_time:
         tokens = min(tokens, _PRUNING_SHARE * max_time / (_CALIBRATE + _POLISH) / pace.token)

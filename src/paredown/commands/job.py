@@ -10,129 +10,43 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
-from paredown.checkpoint.delivery import Delivery
-from paredown.checkpoint.pairs import in_vocabulary_of, plan_between, read_plan, write_bases
+from paredown.checkpoint.pairs import read_plan, write_bases
 from paredown.checkpoint.saving import Saved, Writer
-from paredown.checkpoint.source import Result, Source, check_comparable
+from paredown.checkpoint.source import Result, Source
 from paredown.commands.announcement import Needs, announcement
-from paredown.commands.budget import VALIDATION_TOKENS, Budget, default_eval_tokens, is_quick, make_budget
-from paredown.commands.checks import check_data, check_training
+from paredown.commands.brief import Brief
+from paredown.commands.budget import Budget, default_eval_tokens, is_quick, is_short, make_budget
 from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
 from paredown.commands.measuring import measure
 from paredown.commands.own_text import add_own, write_own
-from paredown.commands.record import describe_model, further_command, new_record, publish, repeat_command
-from paredown.commands.resources import Pace, fit_memory, measure_pace
+from paredown.commands.record import describe_model, further_command, publish, repeat_command
+from paredown.commands.resources import Pace, measure_pace
 from paredown.commands.training import TrainingStage
-from paredown.commands.trimming import kept_tokens, trim
-from paredown.data.corpus import divide, skipped
-from paredown.data.reading import read
+from paredown.commands.trimming import trim
+from paredown.data.corpus import skipped
 from paredown.data.samples import describe, digest
-from paredown.data.writing import answerable
 from paredown.distillation.recovery import Recovery
-from paredown.distillation.setup import Setup, choose_setup
-from paredown.errors import ParedownError, first_line
+from paredown.distillation.setup import Setup
+from paredown.errors import first_line
 from paredown.evaluation.quality import OTHER_TOKENIZER
-from paredown.hardware import choose_hardware
-from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
+from paredown.options import JobOptions, PruneOptions, TrainOptions
 from paredown.plan import Plan
-from paredown.processes import join_team
-from paredown.progress import Progress
 from paredown.pruning.method import Pruning
-from paredown.pruning.shapes import Shapes
 from paredown.report.card import model_card
 from paredown.shelf import Shelf
-from paredown.sizes import parse_bytes
 from paredown.tuning import strip_attention
 
 _SAVING_SECONDS = 3e-8  # to load and save each parameter, on a slow disk
-_COUNTED_TOKENS = 5_000_000  # of the user's data, from which a vocabulary is chosen
 _PAGED_SHARD = 5e7  # bytes
 
 
-class Job:
-    """Creating one makes every check that needs no weights. `run` does the work.
-
-    `source` is the original, which is pruned, or teaches the `student`, or is fine-tuned.
-    """
+class Job(Brief):
+    """`run` does the work of a brief."""
 
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
-        self.command, self.source, self.student, self.options = command, source, student, options
-        self.base = student or source  # whose tokenizer and licence the output takes
-        self.team = join_team()
-        inputs = [source.location, self.base.location, *options.sources]
-        self.delivery = Delivery(options.output, options.overwrite, inputs, self.team)
-        hardware = choose_hardware(options.device, options.dtype, self.team)
-        limits = [parse_bytes(options.max_memory, "--max-memory")] if options.max_memory else []
-        most_memory = min(limits + self.team.gather(hardware.memory()))  # all must choose the same setup
-        self.hardware = replace(hardware, context=min(source.context, self.base.context), most_memory=most_memory)
-        self.progress = Progress(options.quiet or not self.team.is_chief)
-        self.record = new_record(command, options, self.hardware)
-        self.models = self._paired(student) if student else {"original": source}
-        length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
-        if isinstance(options, TrainOptions):
-            check_training(options, self.base, self.hardware, length)
-        self._read(length)
-        self._size()
+        super().__init__(command, source, student, options)
         self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
         self.journal, self.stack = Journal(), ExitStack()
-        self.plan: Plan | None = plan_between(student, source) if student else None
-
-    def _paired(self, student: Source) -> dict[str, Source]:
-        """The models that the report starts with."""
-        assert isinstance(self.options, DistillOptions)
-        check_comparable([self.source, student])
-        if teacher := in_vocabulary_of(student, self.source):
-            if teacher is not self.source:
-                self.record["notes"].append("The original was measured with the student's smaller vocabulary.")
-            self.source = teacher
-            return {"original": teacher, "student": student}
-        if self.options.needs_teacher:
-            raise ParedownError(
-                f"{student.name} and {self.source.name} have different tokenizers, so their predictions cannot be "
-                "compared. Choose a teacher with the student's tokenizer, or train the student on text that this "
-                "teacher writes: --soft-weight 0 --hard-weight 1."
-            )
-        self.record["notes"].append("The teacher has another tokenizer, so the figures start from the student.")
-        return {"student": student}
-
-    def _read(self, length: int) -> None:
-        options, tokenizer = self.options, self.base.tokenizer
-        self.encoder = self.base.encoder(length)
-        self.writer = self.encoder if "original" in self.models else self.source.encoder(length)
-        if self.command == "finetune" and tokenizer.eos_token_id is not None:
-            self.encoder.separator = [tokenizer.eos_token_id]
-        self.corpus = divide(
-            [read(name, options.column) for name in options.data],
-            [read(name, options.column, held_out=True) for name in options.eval_data],
-            self.encoder,
-            default_eval_tokens(options, self.hardware),
-            VALIDATION_TOKENS * 3 // 4,
-            options.seed,
-        )
-        readings = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
-        self.prompts = answerable(readings, self.writer, self.corpus)
-
-    def _size(self) -> None:
-        """The shapes that may result, and how each stage fits into memory."""
-        options, source = self.options, self.source
-        self.parameters, self.tokens, self.cuts, self.candidates = self.base.structure.count(), None, False, []
-        if isinstance(options, PruneOptions):
-            self.corpus.load(_COUNTED_TOKENS if options.vocab_size else 0)
-            self.tokens = kept_tokens(source, options, self.corpus.user)
-            self.shapes = Shapes(source.structure, options, len(self.tokens or ()))
-            self.candidates = self.shapes.candidates(source.dtype.itemsize)
-            self.parameters = max(candidate.parameters for candidate in self.candidates)
-            whole = source.structure.count({"vocab_size": len(self.tokens)} if self.tokens else {})
-            self.cuts = all(candidate.parameters < whole for candidate in self.candidates)  # besides the vocabulary
-        trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.asks_to_write)
-        self.room = fit_memory(source, self.parameters, self.cuts, trains, has_data, self.hardware)
-        check_data(options, source, self.corpus, self.room)
-        self.teacher = source if isinstance(options, DistillOptions) and options.needs_teacher else None
-        self.setup = self._choose_setup(options) if isinstance(options, TrainOptions) else None
-
-    def _choose_setup(self, options: TrainOptions) -> Setup:
-        shapes = [candidate.shape for candidate in self.candidates]
-        return choose_setup(self.base, shapes, self.teacher, options, self.hardware, self.encoder.length)
 
     def run(self, complete: Callable[[dict[str, Any]], None] | None = None) -> Result:
         """`complete` may add to the record before it is written."""
@@ -251,6 +165,8 @@ class Job:
         return saved
 
     def _cut(self, options: PruneOptions, writer: Writer) -> Plan:
+        if is_short(options) and options.trials == "auto":
+            options, self.settled["trials"] = replace(options, trials="off"), "off"
         # With no text of the model's own, random tokens keep alive the neurons that the data never excites.
         noisy = self.source.task.generates and not options.data_alone and not self.budget.own
         vocabulary = min(len(self.source.tokenizer), self.source.structure.size("vocab")) if noisy else 0

@@ -63,7 +63,7 @@ def further_command(options: JobOptions, teacher: str, tokens: int) -> str:
     kind = DistillOptions if isinstance(options, DistillOptions) else TrainOptions
     same = kind(**{option.name: getattr(options, option.name) for option in fields(kind)})
     output = public_name(options.output).rstrip("/")
-    changed = dict.fromkeys(("steps", "epochs", "max_time", "warmup_steps", "easiest", "tensorboard"))
+    changed = dict.fromkeys(("steps", "epochs", "max_time", "warmup_steps", "easiest", "tensorboard", "cache"))
     changed |= {"own_tokens": 0 if options.own_tokens == 0 else None, "seed": options.seed + 1}
     changed |= {"tokens": f"{math.ceil(2 * tokens / 1000)}k", "output": f"{output}-more"}
     command = ("distill", [output, "--teacher", teacher]) if kind is DistillOptions else ("finetune", [output])

@@ -13,7 +13,7 @@ from paredown.calibration import Calibration
 from paredown.checkpoint.source import Source
 from paredown.data.samples import Sample, count_tokens, take
 from paredown.hardware import Hardware
-from paredown.options import PruneOptions, TrainOptions
+from paredown.options import PruneOptions
 from paredown.plan import Plan
 from paredown.progress import Advance, Progress, unwatched
 from paredown.pruning import speed
@@ -28,9 +28,7 @@ from paredown.sizes import format_layers, parse_size
 from paredown.structure import Structure
 
 _TRIALS = 3
-# Calibration tokens for each neuron; with fewer, trials would cost more than the repair itself. Twice as many where
-# training follows, which can use the time.
-_TRIALS_FROM = 20
+_TRIALS_FROM = 20  # calibration tokens for each neuron; with fewer, trials would cost more than the repair itself
 _SPEED_ALLOWANCE = 2.0  # times the least estimated damage, which a faster shape may do
 
 
@@ -51,7 +49,7 @@ class Effort:
         survey = min(max(512 if fast else 1024, tokens // 20, min(256 * each, tokens // 4)), 32_768)
         held_out = min(max(256, tokens // 48, min(64 * each, tokens // 8)), 8192)
         care = Care.NONE if options.no_repair else Care.MLP if fast else Care.POLISH
-        if fast or tokens < _TRIALS_FROM * (1 + isinstance(options, TrainOptions)) * neurons:
+        if fast or not {"on": True, "off": False, "auto": tokens >= _TRIALS_FROM * neurons}[options.trials]:
             return cls(int(survey), 0 if fast else max(1024, tokens // 16), 1, int(held_out), care)
         return cls(int(survey), max(2 * neurons, tokens // 32), _TRIALS, int(held_out), care)
 
