@@ -207,13 +207,17 @@ class Job(Brief):
         if budget.max_time and training.tokens < budget.training / 3 and not training.history.stopped:
             notes.append(f"Time allowed only {training.tokens} tokens of training. Raise --max-time.")
         elif training.still_falling:
-            further = further_command(self.options, self.source.name, training.tokens)
+            new: dict[str, Any] = (
+                {"learning_rate": training.learning_rate, "train_embeddings": "on"} if self.base.fresh else {}
+            )
+            further = further_command(replace(self.options, **new), self.source.name, training.tokens)
             notes.append(f"The loss was still falling when training ended. {further}")
         if budget.max_time:
             self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}
             self.settled |= {"batch_tokens": budget.batch_tokens, "warmup_steps": stage.schedule.warm_up}
             self.settled["eval_tokens"] = default_eval_tokens(self.options, self.hardware)
         self.settled |= {"lora": training.setup.lora} if training.setup.lora else {}
+        self.settled |= {"train_embeddings": "on"} if training.setup.embeddings else {}
         for group in tensors:
             writer.add(group)
         return writer.finish(stage.recovery.student.structure.config, self.base)
@@ -247,7 +251,8 @@ class Job(Brief):
         if self.plan:
             record.setdefault("plan", self.plan.to_json())  # a student's, so that a later `distill` finds it too
             write_bases(self.plan, self.delivery.staging)
-        record["source"] = {"name": self.source.name} | ({"student": self.student.name} if self.student else {})
+        pretrained = self.student and not self.student.fresh
+        record["source"] = {"name": self.source.name} | ({"student": self.base.name} if pretrained else {})
         record["data"] |= {"user": describe(self.corpus.user), "own": describe(self.corpus.own)}
         record["notes"] += self.corpus.notes + skipped(self.encoder)
         seconds = self.progress.seconds

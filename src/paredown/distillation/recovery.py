@@ -96,11 +96,8 @@ class Recovery:
         say: Callable[[str], None],
     ) -> tuple[Iterator[dict[str, Tensor]], Training]:
         """The trained tensors, and how training went. `advance` is told shares of the whole."""
-        hardware, setup, team = (
-            replace(self.hardware, pass_tokens=self.setup.pass_tokens),
-            self.setup,
-            self.hardware.team,
-        )
+        setup, team = self.setup, self.hardware.team
+        hardware = replace(self.hardware, pass_tokens=setup.pass_tokens)
         validation = self.student.task.batches(lessons.corpus.validation, hardware)
         with ExitStack() as stack:
             objective = self._objective(stack, lessons.width)

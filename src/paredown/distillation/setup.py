@@ -61,7 +61,7 @@ def choose_setup(
     """For a student that has any of the `shapes`, or else its own."""
     if student.fresh and (options.lora or options.train_embeddings == "off"):
         raise ParedownError(
-            f"{student.name} has random weights, so all must be trained. Leave out --lora and the like."
+            f"{student.name} has random weights, so all must be trained. Leave out --lora and --train-embeddings."
         )
     needs = _Needs(student.structure, shapes, teacher.structure if teacher else None, options, hardware, length)
     setups = [needs.measured(setup) for setup in _ways(student, teacher is not None, options, hardware, length)]

@@ -13,6 +13,7 @@ from paredown.assembly import fill, skeleton
 from paredown.checkpoint.source import Source
 from paredown.distillation.setup import Setup
 from paredown.kernels import lean_backward
+from paredown.tasks.language import padded
 from paredown.training.placement import whole
 
 # A step of AdamW has the size of the learning rate, so the default follows the size of the weights. Those of published
@@ -65,7 +66,7 @@ def save_memory(source: Source, model: Any, setup: Setup) -> None:
     """A pass that is longer than planned, as that of a long sample is, always uses activation checkpointing."""
 
     def run(forward: Callable[..., Any], stream: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and (setup.checkpointing or stream.shape[:2].numel() > setup.pass_tokens):
+        if torch.is_grad_enabled() and (setup.checkpointing or stream.shape[:2].numel() > padded(setup.pass_tokens)):
             return checkpoint(forward, stream, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
         with lean_backward():
             return forward(stream, *args, **kwargs)
@@ -78,7 +79,7 @@ def compile_blocks(source: Source, model: Any, width: int) -> None:
     """All blocks share one graph. Only rows of the usual width take it: each further shape would compile anew."""
 
     def run(plain: Callable[..., Any], compiled: Callable[..., Any], stream: Tensor, *args: Any, **kwargs: Any) -> Any:
-        usual = stream.shape[1] == width and (torch.is_grad_enabled() or not trained)
+        usual = padded(stream.shape[1]) == padded(width) and (torch.is_grad_enabled() or not trained)
         return (compiled if usual else plain)(stream, *args, **kwargs)
 
     trained = any(parameter.requires_grad for parameter in model.parameters())

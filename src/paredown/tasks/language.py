@@ -25,7 +25,7 @@ class LanguageModelling:
         return [collate([[sample] for sample in group], hardware) for group in group_by_length(samples, hardware)]
 
     def packed(self, rows: Sequence[Sequence[Sample]], width: int, hardware: Hardware) -> list[Batch]:
-        count = max(1, hardware.pass_tokens // width)
+        count = max(1, hardware.pass_tokens // padded(width))
         return [collate(rows[start : start + count], hardware, width) for start in range(0, len(rows), count)]
 
     def features(self, model: Any, batch: Batch) -> Tensor:
@@ -50,7 +50,7 @@ def group_by_length(samples: Sequence[Sample], hardware: Hardware) -> list[list[
     groups: list[list[Sample]] = []
     for sample in sorted(samples, key=len, reverse=True):
         width = len(groups[-1][0]) if groups else 0
-        fits = groups and _padded(width) * (len(groups[-1]) + 1) <= hardware.pass_tokens
+        fits = groups and padded(width) * (len(groups[-1]) + 1) <= hardware.pass_tokens
         # On a GPU, a further pass costs more than any padding.
         if fits and not (hardware.is_cpu and width - len(sample) > 64):
             groups[-1].append(sample)
@@ -65,7 +65,7 @@ def collate(rows: Sequence[Sequence[Sample]], hardware: Hardware, width: int = 0
     Padding goes on the right, where causal attention never sees it, so the model needs no mask for it.
     """
     width = max(width, *map(count_tokens, rows))
-    width = max(width, min(_padded(width), hardware.context))
+    width = max(width, min(padded(width), hardware.context))
     ids, labels, real, scored = table = numpy.zeros((4, len(rows), width), dtype=numpy.int64)
     positions = numpy.tile(numpy.arange(width), (len(rows), 1))
     for number, row in enumerate(rows):
@@ -84,5 +84,5 @@ def collate(rows: Sequence[Sequence[Sample]], hardware: Hardware, width: int = 0
     return Batch(inputs, tensors[2].bool(), counted, tensors[1][counted], [sample for row in rows for sample in row])
 
 
-def _padded(length: int) -> int:
+def padded(length: int) -> int:
     return -(-length // _ALIGN) * _ALIGN
