@@ -38,7 +38,7 @@ def main() -> None:
     add("--data", required=True)
     add("--test", required=True, nargs="+")
     add("--variants", nargs="+", default=VARIANTS)
-    add("--steps", type=int, default=32)
+    add("--steps", type=int, default=20)
     add("--windows", type=int, default=8)
     options = parser.parse_args()
     judge = Judge(options.teacher, options.test, options.windows)
