@@ -17,7 +17,7 @@ _STRIP = 128  # queries
 
 def rms_norm(stream: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Of the last axis. On a CPU, torch's own is a chain of six operations that keeps two fp32 copies."""
-    if stream.is_cpu and not torch.compiler.is_compiling():
+    if stream.is_cpu:
         return _RMSNorm.apply(stream.reshape(-1, len(gain)), gain, eps).view(stream.shape)
     return nn.functional.rms_norm(stream, gain.shape, gain, eps)
 

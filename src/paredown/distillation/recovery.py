@@ -145,9 +145,10 @@ class Recovery:
             stack.enter_context(attention(model, "eager"))  # no other kernel gives its maps
         elif self.hardware.is_cpu:
             stack.enter_context(strip_attention(model))
-        fuse_norms(model, source.structure.family.norm_offset)
-        if self.options.compile:
+        if self.options.compile:  # which fuses the norms itself, and would compile each block anew for ours
             compile_blocks(source, model, width)
+        else:
+            fuse_norms(model, source.structure.family.norm_offset)
 
 
 @contextmanager
