@@ -33,8 +33,10 @@ class Teacher:
     @torch.no_grad()
     def prepare(self, batches: Sequence[Batch]) -> None:
         """Take all these batches through one block before the next is read. Each must then be asked for."""
+        if self.shelf is None:
+            return
         missing = [b for b in batches if not (self.cache and all(sample in self.cache for sample in b.samples))]
-        if self.shelf is None or not missing:
+        if not missing:
             return
         structure = self.source.structure
         streams = Calibration(self.task, structure.tower, missing, self.shelf)
