@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import families
+import pictures
 import pytest
 import torch
 import toys
@@ -77,3 +78,13 @@ def test_every_way_of_training_works_on_the_gpu(setup, more, pruned, source, dat
     gpu = paredown.distill(pruned, output="out", **options | {"device": "cuda", "dtype": "bfloat16"})
     found, expected = (result.record["training"]["history"]["validation"][-1][1] for result in (gpu, cpu))
     assert found == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize("name", pictures.MODELS)
+@pytest.mark.parametrize("method", [{"effort": "fast", "uneven": True}, {"method": "upop", "search_steps": 4}])
+def test_models_of_images_are_compressed_on_the_gpu(name, method, tmp_path):
+    data = pictures.table(tmp_path / "rows.parquet", pictures.rows(name, 120))
+    options = {"keep": "60%", "data": data, "steps": 4, "batch_size": 8, **pictures.readers(name), **method}
+    record = paredown.compress(pictures.make(name), **options).record
+    assert torch.cuda.get_device_name() in record["protocol"]["hardware"]
+    assert record["models"][-1]["flops"] < record["models"][0]["flops"]

@@ -57,11 +57,11 @@ def objective_for(student, teacher, tokenizer, setup=Setup(10**6, embeddings=Tru
         Source(teacher, tokenizer),
     )
     structures = ours.structure, theirs.structure
-    matching = Matching(*structures, pair(*structures, None, 0), options) if options.matches_features else None
+    matchings = [Matching(*structures, pair(*structures, None, 0), options)] if options.matches_features else []
     model, frozen = working_copy(ours, setup, 0), copy.deepcopy(teacher).requires_grad_(False)
     for each in (model, frozen) if options.attention_weight else ():
         each.set_attn_implementation("eager")
-    return PlainDescent(model, ours, options, 1.0, Teacher(frozen, theirs), matching)
+    return PlainDescent(model, ours, options, 1.0, Teacher(frozen, theirs), *matchings)
 
 
 def one_step(objective, batches):
@@ -161,7 +161,7 @@ def test_feature_losses_equal_their_formulas(hidden_loss, tokenizer):
         streams.append(outputs.hidden_states[1:])
         maps.append(outputs.attentions)
     hidden = []
-    for number, projection in enumerate(objective.matching.projections):
+    for number, projection in enumerate(objective.matchings[0].projections):
         ours, theirs = streams[0][number] @ projection.T, streams[1][2 * number + 1]
         cosine = (ours * theirs).sum(-1) / ours.norm(dim=-1) / theirs.norm(dim=-1)
         error = (ours - theirs).square().mean(-1) / theirs.square().mean(-1)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pictures
 import pytest
 import torch
 from toys import QUICK
@@ -25,6 +26,8 @@ CASES = {
     "fsdp, harmful": {"parallel": "fsdp", "learning_rate": 0.5, "steps": 2, "train_embeddings": "on"},
     "ddp, in bf16": {"parallel": "ddp", "dtype": "bfloat16"},
 }
+IMAGE_MODELS = "clip", "blip retrieval", "segmenter"
+IMAGES = pictures.QUICK | {"keep": "60%", "effort": "fast", "steps": 3, "batch_size": 6, "parallel": "fsdp"}
 SCRIPT = """
 import contextlib, json, os, signal, sys
 from pathlib import Path
@@ -51,6 +54,9 @@ for name, options in cases.items():
     if "interrupted" in name:
         assert paredown.compress(source, output=folder / name, resume=True, **options).record["training"]
 paredown.run(folder / "recipe.yaml", output=folder / "recipe")
+for name in ("clip", "blip retrieval", "segmenter"):
+    options = json.loads(sys.argv[4]) | {"data": folder / f"{name}.parquet", "output": folder / f"small {name}"}
+    paredown.compress(folder / name, **options)
 (folder / f"held-{rank}.json").write_text(json.dumps(held))
 """
 
@@ -67,11 +73,13 @@ def folder(source, data, tmp_path_factory):
     ]
     recipe = {"version": 1, "model": str(source), "data": str(data), "options": QUICK, "steps": steps}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    for name in IMAGE_MODELS:
+        pictures.save(name, folder / name)
+        pictures.table(folder / f"{name}.parquet", pictures.rows(name, 60))
     cases = json.dumps({name: BASE | {"data": str(data)} | case for name, case in CASES.items()})
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run(
-        [*torchrun, "--nproc-per-node=2", folder / "script.py", source, folder, cases], check=True, timeout=600
-    )
+    script = [folder / "script.py", source, folder, cases, json.dumps(IMAGES)]
+    subprocess.run([*torchrun, "--nproc-per-node=2", *script], check=True, timeout=600)
     return folder
 
 
@@ -95,6 +103,16 @@ def test_two_processes_give_the_losses_and_weights_of_one(name, folder, source, 
         paredown.compress(source, output=folder / name, resume=True, **options)
     assert_alike(folder / name, paredown.compress(source, **options), 0.03 if "bf16" in name else 1e-3)
     assert not (folder / f"{name}.work").exists()
+
+
+@pytest.mark.parametrize("name", IMAGE_MODELS)
+def test_models_of_images_train_in_two_processes_as_in_one(name, folder):
+    alone = paredown.compress(folder / name, data=folder / f"{name}.parquet", **IMAGES)
+    if name == "blip retrieval":  # each process pairs its texts with other images of its own
+        record = json.loads((folder / f"small {name}/paredown.json").read_text())
+        assert record["training"]["history"]["counts"]["tokens"] == alone.record["training"]["tokens"]
+    else:
+        assert_alike(folder / f"small {name}", alone)
 
 
 def test_fsdp_really_shards_and_ddp_does_not(folder):

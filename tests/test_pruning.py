@@ -25,8 +25,10 @@ def run_method(model, batches, surveyed=None, room=10**9):
     structure = source.structure
     shape = structure.shape | {"intermediate_size": 64, "num_attention_heads": 2}
     with closing(Shelf(room)) as shelf, torch.no_grad():
-        survey = Survey(structure, Calibration(TASK, structure.tower, surveyed or batches, shelf), "obs", widths=False)
-        patient = Patient(working, structure, source.read, CPU, survey.gather(working, seed=0), seed=0)
+        survey = Survey(
+            structure.part(), Calibration(TASK, structure.tower, surveyed or batches, shelf), "obs", widths=False
+        )
+        patient = Patient(working, structure.part(), source.read, CPU, survey.gather(working, seed=0), seed=0)
         streams = Calibration(TASK, structure.tower, batches, shelf)
         for stream in ("original", "pruned"):
             streams.enter(working, stream)
@@ -133,8 +135,8 @@ def test_the_trial_with_the_least_kl_gives_the_shape(source, data, monkeypatch):
 def test_preferring_speed_takes_the_shape_that_was_timed_fastest(source, data, monkeypatch):
     timed, measure = [], paredown.pruning.speed.seconds
 
-    def seconds(structure, task, shapes, hardware):
-        timed.extend(zip(measure(structure, task, shapes, hardware), map(dict.values, shapes), strict=True))
+    def seconds(structure, task, shapes, *others):
+        timed.extend(zip(measure(structure, task, shapes, *others), map(dict.values, shapes), strict=True))
         return [time for time, _ in timed]
 
     monkeypatch.setattr("paredown.pruning.speed.seconds", seconds)

@@ -1,7 +1,10 @@
-"""One short run on a real model."""
+"""Short runs on real models."""
 
+import random
+
+import pictures
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from paredown.cli import main
 
@@ -26,3 +29,15 @@ def test_a_model_that_the_hub_does_not_have_is_explained(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["inspect", "HuggingFaceTB/no-such-model"])
     assert "HuggingFaceTB/no-such-model is no folder here" in capsys.readouterr().err
+
+
+def test_a_pruned_vit_loads_in_a_stock_pipeline_and_follows_the_original(tmp_path):
+    data = pictures.table(tmp_path / "rows.parquet", ({"image": row["image"]} for row in pictures.rows("vit", 24)))
+    shape = ["--num-attention-heads", "11", "--intermediate-size", "2816", "--no-repair", "--no-augment"]
+    options = ["--method", "activation", "--data", str(data), "-o", str(tmp_path / "small")]
+    main(["prune", "google/vit-base-patch16-224", *shape, *options])
+    image = pictures.draw(random.Random(0))[0]
+    original, small = (
+        pipeline("image-classification", str(m))(image) for m in ("google/vit-base-patch16-224", tmp_path / "small")
+    )
+    assert {each["label"] for each in original} & {each["label"] for each in small}

@@ -237,7 +237,7 @@ def test_progressive_stages_go_from_easy_to_all_and_share_a_cache(pruned, source
 
 
 def test_data_beyond_the_first_window_streams_and_keeps_held_out_text_out(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("paredown.data.reading._LOCAL_WINDOW", 5000)
+    monkeypatch.setattr("paredown.data.reading.LOCAL_WINDOW", 5000)
     monkeypatch.setattr("paredown.data.reading._OPEN_FILES", 2)
     monkeypatch.setattr("paredown.data.corpus._HELPING", 500)
     monkeypatch.setattr("paredown.data.corpus._MOST_HELD", 1000)

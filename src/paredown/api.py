@@ -16,11 +16,11 @@ from paredown.options import (
     CompressOptions,
     DataOptions,
     DistillOptions,
+    FinetuneOptions,
     GenerateOptions,
     InspectOptions,
     JobOptions,
     PruneOptions,
-    TrainOptions,
     build,
 )
 from paredown.recipes import read_recipe
@@ -28,37 +28,39 @@ from paredown.recipes import read_recipe
 if TYPE_CHECKING:
     from paredown.checkpoint.source import Result, Source
 
+_Readers = tuple[Any, Any]  # a tokenizer and an image processor, or None for a model's own
 
-def compress(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
+
+def compress(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
     """Prune, repair, distil from the original, evaluate and report.
 
     result = paredown.compress("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%", output="small")
     """
-    return _run_job("compress", model, None, tokenizer, build(CompressOptions, options))
+    return _run_job("compress", model, None, (tokenizer, processor), build(CompressOptions, options))
 
 
-def prune(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
+def prune(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
     """Remove layers, neurons, heads and channels, and repair what stays. No distillation.
 
     result = paredown.prune(model, keep=0.75, data="notes.txt")
     """
-    return _run_job("prune", model, None, tokenizer, build(PruneOptions, options))
+    return _run_job("prune", model, None, (tokenizer, processor), build(PruneOptions, options))
 
 
-def distill(student: Any, *, teacher: Any, tokenizer: Any = None, **options: Any) -> Result:
+def distill(student: Any, *, teacher: Any, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
     """Train a student on a teacher's predictions. The student may also be a config, for a model of random weights.
 
     result = paredown.distill("small", teacher="large", tokens="2M", output="better")
     """
-    return _run_job("distill", teacher, student, tokenizer, build(DistillOptions, options))
+    return _run_job("distill", teacher, student, (tokenizer, processor), build(DistillOptions, options))
 
 
-def finetune(model: Any, *, tokenizer: Any = None, **options: Any) -> Result:
+def finetune(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
     """Train a model on data, with no teacher: raw text continues pre-training, and chats tune it on their answers.
 
     result = paredown.finetune("small", data="corpus.txt", tokens="2M", output="better")
     """
-    return _run_job("finetune", model, None, tokenizer, build(TrainOptions, options))
+    return _run_job("finetune", model, None, (tokenizer, processor), build(FinetuneOptions, options))
 
 
 def run(
@@ -68,16 +70,16 @@ def run(
 
     result = paredown.run("glm-4-9b-half", data="chats.jsonl", output="glm-small")
     """
-    tokenizer = options.pop("tokenizer", None)
+    readers = options.pop("tokenizer", None), options.pop("processor", None)
     checked = read_recipe(recipe, model, data, output, options)
     from paredown.commands.run import run
 
     with _running():
-        return run(checked, _source(checked.model, tokenizer))
+        return run(checked, _source(checked.model, *readers))
 
 
 def load(model: str | PathLike[str], *, dtype: Any = None, device: Any = None) -> Any:
-    """A transformers model from a folder or a hub name. Unlike `from_pretrained`, it also opens `--uneven` outputs.
+    """A transformers model from a folder or a hub name. Unlike `from_pretrained`, it also opens uneven and own ones.
 
     model = paredown.load("small", dtype=torch.float32)
     """
@@ -86,7 +88,7 @@ def load(model: str | PathLike[str], *, dtype: Any = None, device: Any = None) -
     return load(_source(model), dtype, device)
 
 
-def evaluate(*models: Any, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
+def evaluate(*models: Any, tokenizer: Any = None, processor: Any = None, **options: Any) -> dict[str, Any]:
     """Measure models side by side, each against the first.
 
     paredown.evaluate("large", "small", data="test.txt")["models"][1]["perplexity"]
@@ -96,7 +98,7 @@ def evaluate(*models: Any, tokenizer: Any = None, **options: Any) -> dict[str, A
 
     listed = [model for given in models for model in (given if isinstance(given, list | tuple) else [given])]
     with _running():
-        return evaluate(_sources(listed, tokenizer), checked)
+        return evaluate(_sources(listed, (tokenizer, processor)), checked)
 
 
 def inspect(model: Any, **options: Any) -> dict[str, Any]:
@@ -130,27 +132,27 @@ def generate(
     return "".join(pieces)
 
 
-def _run_job(command: str, original: Any, student: Any, tokenizer: Any, options: JobOptions) -> Result:
+def _run_job(command: str, original: Any, student: Any, readers: _Readers, options: JobOptions) -> Result:
     from paredown.checkpoint.pairs import fresh_student, is_bare
     from paredown.commands.job import Job
 
     with _running():
         if is_bare(student):
-            teacher = _source(original, tokenizer)
+            teacher = _source(original, *readers)
             return Job(command, teacher, fresh_student(student, teacher, options.seed), options).run()
-        source, *students = _sources([original] if student is None else [original, student], tokenizer)
+        source, *students = _sources([original] if student is None else [original, student], readers)
         return Job(command, source, students[0] if students else None, options).run()
 
 
-def _sources(models: list[Any], tokenizer: Any) -> list[Source]:
+def _sources(models: list[Any], readers: _Readers) -> list[Source]:
     """Among several models, one that is named keeps its own tokenizer: it may well be a different one."""
-    return [_source(m, None if len(models) > 1 and isinstance(m, str | PathLike) else tokenizer) for m in models]
+    return [_source(m, *() if len(models) > 1 and isinstance(m, str | PathLike) else readers) for m in models]
 
 
-def _source(model: Any, tokenizer: Any = None) -> Source:
+def _source(model: Any, tokenizer: Any = None, processor: Any = None) -> Source:
     from paredown.checkpoint.source import Source
 
-    return Source(model, tokenizer)
+    return Source(model, tokenizer, processor)
 
 
 @contextmanager

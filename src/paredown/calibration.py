@@ -1,6 +1,7 @@
 """Carries calibration data through a tower one block at a time, and sums statistics on the way."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from paredown.shelf import Shelf
 from paredown.taps import bypass, intercept
 from paredown.tasks import Batch, Task
 
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 class Calibration:
     """Some batches, and named streams of them that wait on a shelf between blocks.
@@ -19,12 +22,24 @@ class Calibration:
     The last `held_out` batches are for checking, and must stay out of all statistics.
     """
 
-    def __init__(self, task: Task, tower: Tower, batches: Sequence[Batch], shelf: Shelf, held_out: int = 0) -> None:
-        self.task, self.tower, self.batches, self.shelf = task, tower, batches, shelf
+    def __init__(
+        self,
+        task: Task,
+        tower: Tower,
+        batches: Sequence[Batch],
+        shelf: Shelf,
+        held_out: int = 0,
+        towers: Sequence[Tower] = (),
+    ) -> None:
+        """`towers` are all of the model's. The others are skipped wherever that changes nothing."""
+        self.task, self.tower, self.shelf, self.others = task, tower, shelf, [t for t in towers if t is not tower]
+        self.inputs, self.batches = batches, [batch.within(tower) for batch in batches]
+        self.emphasis = 1.0  # how many times the weight of another token has one that a head reads
         self.all = range(len(batches))
         self.learning, self.held_out = self.all[: len(batches) - held_out], self.all[len(batches) - held_out :]
-        self.tokens = sum(batches[index].tokens for index in self.learning)
-        self.calls: list[list[tuple[tuple[Any, ...], dict[str, Any]]]] = []  # masks and positions, by batch and block
+        self.tokens = sum(self.batches[index].tokens for index in self.learning)
+        self.earlier: Mapping[str, Calibration] = {}  # of towers whose streams have passed their last block
+        self.calls: dict[Hashable, list[list[_Call]]] = {}  # masks and positions, by entered stream, batch and block
 
     def __getitem__(self, key: tuple[Hashable, int]) -> Tensor:
         return self.shelf[id(self), *key]
@@ -41,21 +56,30 @@ class Calibration:
                 self.shelf.discard((id(self), stream, index))
 
     def enter(self, model: Any, stream: Hashable) -> None:
-        """Start a stream at the model's first block. The first model to enter says how blocks are called."""
-        for index, batch in enumerate(self.batches):
-            with bypass(model.get_submodule(self.tower.blocks)) as calls:
+        """Start a stream at the model's first block. What it takes from `earlier` towers is their stream of that name.
+
+        Where it takes nothing, the first model to enter says how blocks are called.
+        """
+        made = []
+        for index, batch in enumerate(self.inputs):
+            given = {name: self.earlier[name][stream, index] for name in self.tower.follows if name in self.earlier}
+            with (
+                self._skipping(model, self.tower.follows, given),
+                bypass(model.get_submodule(self.tower.blocks)) as calls,
+            ):
                 self.task.features(model, batch)
             self[stream, index] = calls[0][0][0]
-            if len(self.calls) == index:
-                self.calls.append([(args[1:], kwargs) for args, kwargs in calls])
+            made.append([(args[1:], kwargs) for args, kwargs in calls])
+        self.calls[stream] = made if self.tower.follows else next(iter(self.calls.values()), made)
 
-    def call(self, block: nn.Module, number: int, stream: Tensor, index: int) -> Tensor:
-        args, kwargs = self.calls[index][number]
+    def call(self, block: nn.Module, number: int, stream: Tensor, index: int, entered: Hashable = None) -> Tensor:
+        args, kwargs = (self.calls[entered] if entered else next(iter(self.calls.values())))[index][number]
         return block(stream, *args, **kwargs)
 
-    def call_until(self, block: nn.Module, number: int, stream: Tensor, index: int, branch: Branch) -> Tensor:
-        """The stream as it reaches one of the block's branches."""
-        return intercept(block.get_submodule(branch.entry), partial(self.call, block, number, stream, index))[0][0]
+    def call_until(self, block: nn.Module, number: int, name: Hashable, index: int, branch: Branch) -> Tensor:
+        """A stream that was entered, as it reaches one of the block's branches."""
+        run = partial(self.call, block, number, self[name, index], index, name)
+        return intercept(block.get_submodule(branch.entry), run)[0][0]
 
     def advance(self, block: nn.Module, number: int, stream: Hashable, into: Hashable | None = None) -> None:
         for index in self.all:
@@ -63,8 +87,22 @@ class Calibration:
 
     def leave(self, model: Any, stream: Tensor, index: int) -> Tensor:
         """What the model's head would read if its last block gave this stream."""
-        with bypass(model.get_submodule(self.tower.blocks), stream):
-            return self.task.features(model, self.batches[index])
+        needed = [tower.name for tower in self.others if self.tower.name in tower.follows]
+        with self._skipping(model, needed, {}), bypass(model.get_submodule(self.tower.blocks), stream):
+            return self.task.features(model, self.inputs[index])
+
+    def counted(self, index: int) -> Tensor:
+        """(rows, positions): the root of each token's weight."""
+        batch = self.batches[index]
+        return batch.real if self.emphasis == 1 else torch.where(batch.scored, self.emphasis**0.5, batch.real)
+
+    @contextmanager
+    def _skipping(self, model: Any, needed: Collection[str], given: Mapping[str, Tensor]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for tower in self.others:
+                if tower.name in given or tower.name not in needed:
+                    stack.enter_context(bypass(model.get_submodule(tower.blocks), given.get(tower.name)))
+            yield
 
 
 def run_branch(block: nn.Module, branch: Branch, stream: Tensor) -> Tensor:
@@ -82,7 +120,7 @@ def token_weights(stream: Tensor, real: Tensor) -> Tensor:
     sample's first token would outweigh all others.
     """
     norm = torch.linalg.vector_norm(stream, dim=-1, keepdim=True, dtype=torch.float32)
-    return torch.where(real[..., None] & (norm > 0), 1 / norm, 0)
+    return torch.where((real[..., None] > 0) & (norm > 0), real[..., None] / norm, 0)
 
 
 class Gram:

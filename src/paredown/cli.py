@@ -16,12 +16,12 @@ from paredown.options import (
     CompressOptions,
     DataOptions,
     DistillOptions,
+    FinetuneOptions,
     GenerateOptions,
     InspectOptions,
     JobOptions,
     PruneOptions,
     RecipeOptions,
-    TrainOptions,
 )
 from paredown.report.terminal import printable, show_inspection, show_results
 from paredown.version import __version__
@@ -48,8 +48,8 @@ def distill(student: Student, /, teacher: Model, options: Flags[DistillOptions],
     _job(api.distill, student, options, json, teacher=teacher)
 
 
-def finetune(model: Model, /, options: Flags[TrainOptions], json: Json = False) -> None:
-    """Train a model on text or chats, with no teacher."""
+def finetune(model: Model, /, options: Flags[FinetuneOptions], json: Json = False) -> None:
+    """Train a model on text, chats or labelled images, with no teacher."""
     _job(api.finetune, model, options, json)
 
 

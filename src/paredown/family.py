@@ -2,11 +2,11 @@
 
 A weight's shape is written in named dimensions: axes are separated by commas, `*` nests dimensions (outermost first)
 and `+` concatenates them. A query weight is "heads*head_dim, hidden"; a fused gate and up is "mlp+mlp, hidden".
-An axis that is never cut may be given as a number.
+An axis that is never cut may be given as a number, or as `?` for whatever size it has.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Shape = Mapping[str, int]  # config field -> value
@@ -38,6 +38,13 @@ class Branch:
     norm: str | None = None
     output_norm: str | None = None
     sum_norm: str | None = None
+    # For attention that the config cannot size: tells the first of `modules` its number of heads, and their size.
+    resize: Callable[[Any, int, int], None] | None = field(default=None, kw_only=True)
+
+    @property
+    def head_dim(self) -> str | None:
+        """The dimension within one head. None for an MLP."""
+        return self.dim.removesuffix("heads") + "head_dim" if self.dim.endswith("heads") else None
 
     @property
     def entry(self) -> str:
@@ -51,7 +58,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Tower:
-    """A stack of equal blocks."""
+    """A stack of equal blocks. Among several, its dimensions start with its `scope`, which its branches leave out."""
 
     name: str
     blocks: str  # path of the ModuleList
@@ -61,6 +68,20 @@ class Tower:
     per_layer: tuple[str, ...] = ()  # config lists with one entry for each block, where the config has them
     norm: str | None = None  # after the last block
     readers: tuple[str, ...] = ()  # the linear layers from there to the logits, each feeding the next
+    scope: str = ""
+    follows: tuple[str, ...] = ()  # the towers on whose output it depends, however indirectly
+    pool: str | None = None  # a module after `norm` that attends to all tokens, and has an `mlp` as wide as the blocks'
+    tokens: Callable[[Any], int] | None = None  # of one image, by the whole config. None for a tower that reads text
+
+    @property
+    def config(self) -> str:
+        """What the names of its config fields start with."""
+        return self.depth.removesuffix(self.depth.rpartition(".")[2])
+
+    @property
+    def resizable(self) -> bool:
+        """A block's attention can be given any size, whatever the config allows."""
+        return any(branch.resize for branch in self.branches)
 
     def prefix(self, block: int) -> str:
         return f"{self.blocks}.{block}."
@@ -89,6 +110,15 @@ class Family:
     rules: tuple[Rule, ...] = ()
     norm_offset: float = 0  # a norm's gain is its weight plus this
     fixed_pattern: bool = False  # llama.cpp infers each layer's kind of attention from its number
+    kind: str | None = None  # the name of its class, where the task does not settle that
+    narrows: bool = True  # the stream's width can be cut
+    # Parts of a parameter's name, and what files have in their place. Only names with the first part are changed.
+    stored: tuple[tuple[str, str], ...] = ()
+
+    def stored_name(self, name: str) -> str:
+        for part, replacement in self.stored if self.stored and self.stored[0][0] in name else ():
+            name = name.replace(part, replacement)
+        return name
 
     @property
     def rotates(self) -> bool:

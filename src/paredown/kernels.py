@@ -13,6 +13,7 @@ from paredown.losses import exact_dtype
 
 STRIPS = "paredown_strips"  # the name of the attention, for transformers
 _STRIP = 128  # queries
+_MOST_PATCHES = 600  # whose attention weights are all held at once
 
 
 def rms_norm(stream: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -78,6 +79,10 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     rows, heads, length, width = query.shape
+    causal = options.get("is_causal") or getattr(module, "is_causal", False)
+    if not causal and attention_mask is None and length <= _MOST_PATCHES and not options.get("dropout"):
+        scores = (query * options["scaling"]).contiguous() @ key.contiguous().mT
+        return (scores.softmax(-1) @ value.contiguous()).transpose(1, 2), None
     if not getattr(module, "is_causal", False) or options.get("dropout") or length != key.shape[2]:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     # (rows, kv_heads, positions, group, width): the queries that share a key head become rows of one product.

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 # Some rows of logits, and which they are -> each term's sum over them, and the gradient of all terms together.
 RowLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+# The divergence of two embeddings is this times (1 - their cosine), as for two von Mises-Fisher distributions.
+CONCENTRATION = 8.0
 
 
 def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
@@ -135,3 +137,9 @@ class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, *(gradient * upstream[0].flatten()[0] for gradient in ctx.saved_tensors)
+
+
+def embedding_divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each row, about the KL divergence that a turned embedding causes in a choice among texts or images."""
+    ours, theirs = (nn.functional.normalize(each.to(exact_dtype(each)), dim=-1) for each in (ours, theirs))
+    return CONCENTRATION / 2 * (ours - theirs).square().sum(-1)

@@ -2,8 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from tyro.conf import UseAppendAction, arg
@@ -12,13 +12,23 @@ from paredown.errors import ParedownError
 from paredown.sizes import parse_bytes, parse_count, parse_seconds, parse_share, parse_size
 
 Sources = Annotated[list[str], UseAppendAction, arg(metavar="PATH|NAME")]
+Pairs = Annotated[list[str], UseAppendAction, arg(metavar="KEY=VALUE")]
+Sizes = Annotated[list[str], UseAppendAction, arg(metavar="SIZE")]
 Count = Annotated[int | str | None, arg(metavar="COUNT")]
 Number = Annotated[int | None, arg(metavar="INT")]
 Share = Annotated[float | str | None, arg(metavar="SHARE")]
 Folder = Annotated[str | None, arg(metavar="DIR")]
 Switch = Literal["auto", "on", "off"]
 _MAY_BE_ZERO = {"seed", "own_tokens", "long_len", "lora", "save_every", "weight_decay", "anti_loop", "own_share"}
-_MAY_BE_ZERO |= {"on_policy", "soft_weight", "hard_weight", "hidden_weight", "attention_weight"}
+_MAY_BE_ZERO |= {"on_policy", "soft_weight", "hard_weight", "hidden_weight", "attention_weight", "ignore_label"}
+# What applies to one kind of model alone.
+TEXT_OPTIONS = ("own_tokens", "own_share", "prompts", "on_policy", "easiest", "long_len", "cache", "vocab_size")
+IMAGE_OPTIONS = ("images", "classes", "class_prompt", "multi_scale", "eval_samples", "batch_size", "no_augment")
+_UPOP_OPTIONS = ("shrink", "allocation", "ratio", "search_steps", "search_rate", "retrain")
+_NOT_UPOP_OPTIONS = (
+    *("num_hidden_layers", "intermediate_size", "hidden_size", "num_attention_heads", "num_key_value_heads"),
+    *("keep_layers", "tower", "calibration_tokens", "trials", "prefer", "no_repair"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,17 +55,28 @@ class DataOptions(RunOptions):
     data: Sources = field(default_factory=list)
     """A file, a folder or a hub data set (owner/name[:config[:split]]). Without it, the model writes its own."""
     column: Annotated[str | None, arg(metavar="NAME")] = None
-    """The column that holds the text or chat, where that is not clear."""
+    """The column that holds the text, chat or image, where that is not clear."""
+    images: Folder = None
+    """The folder in which the data's image paths start. None: that of the data file."""
+    classes: Annotated[str | None, arg(metavar="FILE")] = None
+    """The names of the classes, in the order of their numbers: a JSON list, or a text file with one a line."""
+    class_prompt: Annotated[str, arg(metavar="TEXT")] = "a photo of a {}."
+    """The text that stands for a class in zero-shot classification."""
     seq_len: Number = None
     """Tokens in a sample. None: 512, or the model's context if that is shorter."""
     eval_tokens: Count = None
     """Tokens measured from each held-out source."""
+    eval_samples: Number = None
+    """The same in samples, for a model of images. None: 1000 on a CPU, and 5000 on a GPU."""
+    multi_scale: bool = False
+    """Also score segmentation at six scales, mirrored too."""
     quiet: bool = False
     """Show no plan and no progress."""
 
     @property
     def sources(self) -> list[str]:
-        return [source for name in ("data", "eval_data", "prompts") for source in getattr(self, name, ())]
+        listed = [source for name in ("data", "eval_data", "prompts") for source in getattr(self, name, ())]
+        return listed + [path for path in (self.images, self.classes) if path]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +87,10 @@ class JobOptions(DataOptions):
     """Tokens that the model writes itself to mix with the data; 0 uses the data alone."""
     max_memory: Annotated[str | None, arg(metavar="BYTES")] = None
     """Plan for this much of the device's memory: 16GB. None: all that it has."""
+    batch_size: Number = None
+    """Samples in one step, for a model of images. None: by the task and the device."""
+    no_augment: bool = False
+    """Learn from whole images only, and not from random crops of them."""
 
     @property
     def asks_to_write(self) -> bool:
@@ -94,6 +119,8 @@ class ShapeOptions(Options):
     """Trim the vocabulary to this many tokens, or with auto to those that --data needs. None: it stays whole."""
     keep_layers: Annotated[str | None, arg(metavar="LIST")] = None
     """Keep exactly these layers, counted from 0: 0-4,19-23."""
+    tower: Pairs = field(default_factory=list)
+    """A size for one of several towers: vision.keep=50% (of its blocks), text.num_hidden_layers=6."""
     for_: Annotated[Literal["all", "transformers"], arg(name="for")] = "all"
     """all: the shape also loads in vLLM and llama.cpp, where the original does. transformers lifts those limits."""
     uneven: bool = False
@@ -101,7 +128,7 @@ class ShapeOptions(Options):
 
     @property
     def asks_for_shape(self) -> bool:
-        return any(option.default is None and getattr(self, option.name) is not None for option in fields(ShapeOptions))
+        return bool(set(given(self, [option.name for option in fields(ShapeOptions)])) - {"for_", "uneven"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,8 +147,20 @@ class PruneOptions(JobOptions, ShapeOptions):
     """Try the best few shapes on some tokens. auto: with 20 tokens for each neuron, and no time limit under 5m."""
     prefer: Literal["quality", "speed"] = "quality"
     """speed: the shape that decodes fastest on this device, of those with at most twice the least damage."""
-    method: Literal["obs", "magnitude", "gradient", "activation"] = "obs"
-    """What scores the units. obs is the error that is left after repair; the others are for comparison."""
+    method: Literal["obs", "upop", "magnitude", "gradient", "activation"] = "obs"
+    """obs removes what leaves the least error after repair. upop trains masks on labelled images, and is --uneven."""
+    shrink: Literal["cosine", "linear", "one-shot", "iterative"] = "cosine"
+    """For upop: the schedule on which masks reach zero; or learn them, and cut once or in four rounds."""
+    allocation: Literal["unified", "equal", "grid"] = "unified"
+    """For upop: rank all masks together, cut each by the same ratio, or search with several ratios."""
+    ratio: Pairs = field(default_factory=list)
+    """For upop: what remains of a component: attention=70%, vision.mlp=40%. The others meet --keep."""
+    search_steps: Number = None
+    """For upop: steps of the search. None: 200 on a CPU and 2000 on a GPU, or half of a time limit."""
+    search_rate: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """For upop: peak learning rate of the search. None: in proportion to the size of the weights."""
+    sweep: Sizes = field(default_factory=list)
+    """Also prune to these sizes, only to plot quality against size in the report: 80%,60%,40%."""
     no_repair: bool = False
     """Only cut, and refit nothing. For comparison."""
 
@@ -173,6 +212,14 @@ class TrainOptions(JobOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FinetuneOptions(TrainOptions):
+    new_head: Literal["segmenter", "pair"] | None = None
+    """First make a Segmenter of a ViT (with --classes), or give a BLIP a head for statements about two images."""
+    ignore_label: Number = None
+    """For a new Segmenter: the number in masks that is no class. None: a class named unlabelled or void."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DistillOptions(TrainOptions):
     loss: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
     """The divergence between the teacher's and the student's predictions."""
@@ -186,8 +233,8 @@ class DistillOptions(TrainOptions):
     """Weight of the divergence from the teacher's predictions."""
     hard_weight: float = 0.0
     """Weight of the cross-entropy with the data's own tokens or labels."""
-    hidden_weight: float = 0.0
-    """Weight of the loss on hidden states."""
+    hidden_weight: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """Weight of the loss on hidden states. None: 0 for text, and 16 for images."""
     hidden_loss: Literal["mse", "cosine", "hint"] = "mse"
     """mse and cosine compare every block's output; hint is mse on the middle block alone (FitNets)."""
     attention_weight: float = 0.0
@@ -217,7 +264,8 @@ class DistillOptions(TrainOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(DistillOptions, PruneOptions):
-    pass
+    retrain: Literal["labels", "teacher"] = "labels"
+    """After upop: train on the data's labels, as published, or distil from the original."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,13 +313,40 @@ def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
         if key not in known:
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
             raise ParedownError(f"There is no option {key!r}. The nearest is {nearest!r}.")
-    given = {key: _checked(key, known[key], value) for key, value in keywords.items() if value is not None}
-    if len(lengths := [flag(name) for name in ("tokens", "steps", "epochs") if name in given]) > 1:
+    chosen = {key: _checked(key, known[key], value) for key, value in keywords.items() if value is not None}
+    if len(lengths := [flag(name) for name in ("tokens", "steps", "epochs") if name in chosen]) > 1:
         raise ParedownError(f"{' and '.join(lengths)} each set the length of training. Give one of them.")
-    options = kind(**given)
+    options = kind(**chosen)
+    if isinstance(options, PruneOptions):
+        _check_method(options)
+    if isinstance(options, FinetuneOptions) and options.ignore_label is not None and options.new_head != "segmenter":
+        raise ParedownError("--ignore-label is for --new-head segmenter. A model that exists has it in its config.")
     if isinstance(options, DistillOptions):
         _check_losses_and_data(options)
     return options
+
+
+def given(options: Options, names: Iterable[str]) -> list[str]:
+    """Those of the names that are options with a value other than their default."""
+    defaults: dict[str, Any] = {
+        option.name: [] if option.default is MISSING else option.default for option in fields(options)
+    }
+    return [name for name in names if name in defaults and getattr(options, name) != defaults[name]]
+
+
+def settings(pairs: Iterable[str], option: str, example: str) -> dict[str, str]:
+    parts = [pair.partition("=") for pair in pairs]
+    if wrong := [key for key, _, value in parts if not value.strip()]:
+        raise ParedownError(f"{option} {wrong[0]} has no value. Write it as {example}.")
+    return {key.strip(): value.strip() for key, _, value in parts}
+
+
+def _check_method(options: PruneOptions) -> None:
+    upop = options.method == "upop"
+    if unfit := given(options, _NOT_UPOP_OPTIONS if upop else _UPOP_OPTIONS):
+        raise ParedownError(f"{flag(unfit[0])} {'does not go with' if upop else 'needs'} --method upop.")
+    if options.sweep and (options.keep is None or options.vocab_size):
+        raise ParedownError("--sweep tries other values of --keep. Give that too, and leave out --vocab-size.")
 
 
 def _check_losses_and_data(options: DistillOptions) -> None:
@@ -295,7 +370,14 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     if kind is Sources:
         values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
         return [_path(name, source) for source in values]
-    if name == "output" or kind is Folder:
+    if kind in (Pairs, Sizes):
+        values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
+        values = list(map(str, values if isinstance(values, list | tuple) else [values]))
+        sizes = [size.strip() for each in values for size in each.split(",")] if kind is Sizes else []
+        return [size for size in sizes if parse_size(size)] or values
+    if name == "class_prompt":
+        _require(isinstance(value, str) and "{}" in value, name, value, "a text with {} in the place of the class")
+    if name in ("output", "classes") or kind is Folder:
         return _path(name, value)
     if name in ("device", "keep_layers"):
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
@@ -325,7 +407,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     elif kind in (int, Number):
         least = 8 if name == "seq_len" else int(name not in _MAY_BE_ZERO)
         _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
-    elif kind is float or name in ("temperature", "epochs", "learning_rate"):
+    elif kind is float or name in ("temperature", "epochs", "learning_rate", "search_rate", "hidden_weight"):
         may_be_zero = name in _MAY_BE_ZERO or (name == "temperature" and kind is not float)  # generation's is optional
         valid = isinstance(value, int | float) and (0 < value < 1e9 or (may_be_zero and value == 0))
         _require(valid, name, value, "a number, 0 or more" if may_be_zero else "a number above 0")

@@ -35,20 +35,28 @@ class Plan:
 
     def config(self, structure: Structure) -> Any:
         """The config after the cut. Where blocks differ, it has the largest sizes and lists each block's own."""
-        shape = {tower.depth: len(self.kept_layers(structure, tower)) for tower in structure.family.towers}
-        blocks: dict[int, dict[str, int]] = {}
+        family = structure.family
+        shape = {tower.depth: len(self.kept_layers(structure, tower)) for tower in family.towers}
+        blocks: dict[str, dict[int, dict[str, int]]] = {tower.name: {} for tower in family.towers}
         sizes: dict[str, set[int]] = {}
+        shared: dict[str, int] = {}  # what is not a block's own has only the config to give its size
         for weight in structure.weights.values():
             if weight.tower is None or weight.block in self.kept_layers(structure, weight.tower):
                 for dim in sorted(weight.dims):
-                    kept, name = self.kept(structure, dim, weight.tower, weight.block), structure.family.dims[dim].field
+                    kept, name = self.kept(structure, dim, weight.tower, weight.block), family.dims[dim].field
                     size = self.bases[dim].shape[1] if dim in self.bases else len(kept or range(structure.size(dim)))
                     sizes.setdefault(name, set()).add(size)
-                    if structure.family.dims[dim].per_block:
-                        blocks.setdefault(weight.block, {})[name] = size
-        shape |= {name: max(values) for name, values in sizes.items()}
-        uneven = any(len(values) > 1 for values in sizes.values())
-        return structure.resized(shape, self.layers, list(blocks.values()) if uneven else ())
+                    own = blocks[weight.tower.name].setdefault(weight.block, {}) if weight.tower else shared
+                    (own if family.dims[dim].per_block else shared)[name] = size
+        shape |= {name: max(values) for name, values in sizes.items()} | shared
+        resizable = [structure.part(tower) for tower in family.towers if tower.resizable]
+        legal = all(rule.holds(part.own(shape), part.config) for part in resizable for rule in family.rules)
+        if legal and all(len(values) == 1 for values in sizes.values()):
+            return structure.resized(shape, self.layers)
+        for part in resizable:  # their blocks are built with the original's attention, and then resized
+            dims = (dim for branch in part.tower.branches if branch.head_dim for dim in (branch.dim, branch.head_dim))
+            shape |= part.qualified({part.dims[dim].field: part.size(dim) for dim in dims})
+        return structure.resized(shape, self.layers, {name: list(own.values()) for name, own in blocks.items()})
 
     def to_json(self) -> dict[str, Any]:
         """A basis is too large for it, and is named as the file that holds it."""
@@ -57,4 +65,4 @@ class Plan:
 
 
 def block_key(tower: Tower, block: int, dim: str) -> str:
-    return f"{tower.name}.{block}.{dim}"
+    return f"{tower.name}.{block}.{dim.removeprefix(tower.scope)}"

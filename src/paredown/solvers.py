@@ -19,6 +19,21 @@ def ridge_regression(gram: Tensor, cross: Tensor, ridge: float) -> Tensor:
     return weight.div_(scale)
 
 
+def removal_prices(weight: Tensor, gram: Tensor, ridge: float, units: int) -> Tensor:
+    """What removing each of the `units` adds to the squared error after a refit, if the weakest go first.
+
+    The inputs are the units' columns, equally many each, and last a constant, which stays. In the order in which they
+    are kept, a Cholesky factor of H splits the output into what each column adds to those before it.
+    """
+    variance = gram.diagonal()[:-1] - gram[-1, :-1].square() / gram[-1, -1]
+    order = (weight[:, :-1].square().sum(0) * variance).view(units, -1).sum(1).argsort(descending=True, stable=True)
+    columns = torch.arange(len(gram), device=gram.device)
+    columns = torch.cat([columns[-1:], columns[:-1].view(units, -1)[order].flatten()])
+    scale, factor = _damped_factor(gram[columns][:, columns], ridge)
+    added = ((weight[:, columns] * scale) @ factor).square().sum(0)[1:].view(units, -1).sum(1)
+    return added[order.argsort()].cpu()
+
+
 class Surgeon:
     """Optimal Brain Surgeon on whole columns: removes inputs of a linear layer, and refits those that stay.
 

@@ -24,7 +24,7 @@ def cut(structure: Structure, plan: Plan, tensors: Mapping[str, Tensor]) -> dict
                 tensor = transform(tensor.movedim(position, -1), basis).movedim(-1, position)
             elif (index := _kept_along(structure, plan, weight, axis)) is not None:
                 tensor = tensor.index_select(position, index.to(tensor.device))
-        result[name] = tensor
+        result[name] = _at_the_same_scale(structure, plan, weight, tensor)
     return result
 
 
@@ -48,3 +48,15 @@ def _kept_along(structure: Structure, plan: Plan, weight: Weight, axis: Axis) ->
         pieces.append(index + offset)
         offset += length
     return torch.cat(pieces) if sum(map(len, pieces)) < offset else None
+
+
+def _at_the_same_scale(structure: Structure, plan: Plan, weight: Weight, tensor: Tensor) -> Tensor:
+    """Attention divides its scores by the root of the head size. Where that shrinks, the queries make up for it."""
+    tower, branch = weight.tower, weight.branch
+    if not (tower and branch and branch.head_dim and weight.local.startswith(f"{branch.readers[0]}.")):
+        return tensor
+    dim = tower.scope + branch.head_dim
+    if len(kept := plan.kept(structure, dim, tower, weight.block) or ()) in (0, structure.size(dim)):
+        return tensor
+    queries, *others = tensor.chunk(len(weight.axes[0]))
+    return torch.cat([queries * (len(kept) / structure.size(dim)) ** 0.5, *others])

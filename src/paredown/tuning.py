@@ -48,7 +48,7 @@ def release_memory(needed: int) -> None:
 
 @contextmanager
 def strip_attention(model: Any) -> Iterator[None]:
-    """Compute causal attention as plain matrix products, in a third of the time of torch's fused bf16 CPU kernel.
+    """Compute attention as plain matrix products, in a third of the time of torch's fused bf16 CPU kernel.
 
     Scores are rounded as in transformers' eager attention. Reported figures are never measured this way.
     """
@@ -60,6 +60,9 @@ def strip_attention(model: Any) -> Iterator[None]:
 @contextmanager
 def attention(model: Any, implementation: str) -> Iterator[None]:
     before = model.config._attn_implementation
+    if implementation == before:  # BLIP has only one, and complains of being asked
+        yield
+        return
     model.set_attn_implementation(implementation)
     try:
         yield
@@ -76,3 +79,8 @@ def fuse_norms(model: nn.Module, offset: float) -> None:
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
             module.forward = partial(forward, module, vars(module).get("variance_epsilon") or vars(module)["eps"])
+
+
+def positions_first(tokens: Tensor) -> Tensor:
+    """The same values, laid out for nn.MultiheadAttention. Otherwise it copies a frozen weight for each position."""
+    return tokens.transpose(0, 1).contiguous().transpose(0, 1)

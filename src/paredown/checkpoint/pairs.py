@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from paredown.assembly import skeleton
-from paredown.checkpoint.source import TOKENIZER_FILES, Source, read_config
+from paredown.checkpoint.source import TOKENIZER_FILES, Source, model_class, read_config
 from paredown.checkpoint.weights import ENTRIES
 from paredown.data.reading import public_name
 from paredown.errors import ParedownError, first_line
@@ -18,7 +18,6 @@ from paredown.families import family_of
 from paredown.plan import VERSION, Plan
 from paredown.structure import Structure
 from paredown.surgery import cut
-from paredown.tasks import TASKS
 
 
 def is_bare(student: Any) -> bool:
@@ -26,7 +25,7 @@ def is_bare(student: Any) -> bool:
     if not isinstance(student, str | os.PathLike):
         return isinstance(student, PreTrainedConfig)
     path = Path(student).expanduser()
-    others = (*ENTRIES, "*.safetensors", "*.bin", *TOKENIZER_FILES)
+    others = (*ENTRIES, "*.safetensors", "*.bin", "*processor_config.json", *TOKENIZER_FILES)
     if path.is_dir():
         return (path / "config.json").is_file() and not any(any(path.glob(pattern)) for pattern in others)
     return path.is_file() and path.suffix.lower() == ".json"
@@ -38,29 +37,44 @@ def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
     if not isinstance(bare, PreTrainedConfig):
         path, name = Path(bare).expanduser(), public_name(os.fspath(bare))
         config = read_config(path / "config.json" if path.is_dir() else path, name)[0]
-    for token in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        setattr(config, token, getattr(teacher.structure.config, token, None))
-    if config.vocab_size < (needed := min(len(teacher.tokenizer), teacher.structure.size("vocab"))):
-        raise ParedownError(f"{name} has vocab_size {config.vocab_size}. The teacher's tokenizer needs {needed}.")
-    if (config.pad_token_id or 0) >= config.vocab_size:
-        config.pad_token_id = None
-    loader = TASKS[family_of(config.model_type, name).task].loader
+    same = config.model_type == teacher.structure.config.model_type
+    family = family_of(config.model_type, name, teacher.structure.family.kind if same else None)
+    _adopt_outputs(config, teacher, name)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            model = loader.from_config(config, dtype=teacher.dtype).eval()
+            model = model_class(family, config)._from_config(config, dtype=teacher.dtype).eval()
         except (ValueError, RuntimeError) as error:
             raise ParedownError(f"No model can be built from {name}: {first_line(error)}.") from error
     model.name_or_path = teacher.location
     if teacher.generation_config is not None:
         model.generation_config = copy.deepcopy(teacher.generation_config)
-    student = Source(model, teacher.tokenizer if teacher.given_tokenizer or teacher.layout else None)
+    student = Source(
+        model, teacher.tokenizer if teacher.given_tokenizer or teacher.layout else None, teacher.given_processor
+    )
     student.name, student.fresh = name, True
     return student
 
 
+def _adopt_outputs(config: Any, teacher: Source, name: str) -> None:
+    theirs = teacher.structure.config
+    if teacher.task.sees and "labels" in teacher.structure.family.dims:
+        config.id2label, config.label2id = theirs.id2label, theirs.label2id
+        vars(config).update({key: value for key, value in vars(theirs).items() if key == "ignore_label"})
+    if teacher.tokenizer is None or not hasattr(text := getattr(config, "text_config", config), "vocab_size"):
+        return
+    for token in ("bos_token_id", "eos_token_id", "pad_token_id", *["sep_token_id"] * hasattr(text, "sep_token_id")):
+        setattr(text, token, getattr(getattr(theirs, "text_config", theirs), token, None))
+    if text.vocab_size < (needed := min(len(teacher.tokenizer), teacher.structure.size("vocab"))):
+        raise ParedownError(f"{name} has vocab_size {text.vocab_size}. The teacher's tokenizer needs {needed}.")
+    if (text.pad_token_id or 0) >= text.vocab_size:
+        text.pad_token_id = None
+
+
 def in_vocabulary_of(student: Source, teacher: Source) -> Source | None:
     """The teacher, cut down to the student's tokens if those are some of its own. None if their tokenizers differ."""
+    if student.task.sees:
+        return teacher
     ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     if ours == theirs:
         return teacher

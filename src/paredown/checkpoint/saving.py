@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from paredown.assembly import skeleton
+from paredown.checkpoint.processors import same_pixels
 from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source
 from paredown.data.samples import Encoder
 from paredown.errors import ParedownError
@@ -38,8 +39,8 @@ class Saved:
 class Writer:
     """Takes a model's tensors in any portions, and holds about `shard` bytes of them at most."""
 
-    def __init__(self, folder: Path, shard: float = 5e9) -> None:
-        self.folder, self.shard = folder, shard
+    def __init__(self, folder: Path, shard: float = 5e9, stored_name: Callable[[str], str] = str) -> None:
+        self.folder, self.shard, self.stored_name = folder, shard, stored_name
         self.waiting: dict[str, Tensor] = {}
         self.shards: list[list[str]] = []
         self.checksums: dict[str, int] = {}
@@ -76,23 +77,27 @@ class Writer:
         own_tokenizer = tokenizer is not None or source.given_tokenizer is not None or source.layout is not None
         tokenizer = source.tokenizer if tokenizer is None else tokenizer
         _copy_companions(source, folder, OTHER_FILES if own_tokenizer else TOKENIZER_FILES + OTHER_FILES)
-        if own_tokenizer:
+        if own_tokenizer and tokenizer is not None:
             _save_tokenizer(tokenizer, folder)
+        if source.given_processor is not None:
+            (folder / "processor_config.json").unlink(missing_ok=True)  # which would be read in its place
+            source.processor.save_pretrained(folder)
         # Many published generation configs fail transformers' check on saving, so they are copied or written directly.
         if source.task.generates and (
             generation or source.given_model or not (folder / "generation_config.json").exists()
         ):
             (generation or source.generation_config).to_json_file(folder / "generation_config.json")
-        return self._verified(config, tokenizer)
+        return self._verified(config, tokenizer, source.processor)
 
     def _flush(self) -> None:
         if self.waiting:
             self.folder.mkdir(exist_ok=True)
-            self.shards.append(list(self.waiting))
-            save_file(self.waiting, self.folder / f"shard-{len(self.shards)}", {"format": "pt"})
+            stored = {self.stored_name(name): tensor for name, tensor in self.waiting.items()}
+            self.shards.append(list(stored))
+            save_file(stored, self.folder / f"shard-{len(self.shards)}", {"format": "pt"})
             self.waiting = {}
 
-    def _verified(self, config: Any, tokenizer: Any) -> Saved:
+    def _verified(self, config: Any, tokenizer: Any, processor: Any) -> Saved:
         saved = Source(self.folder)
         saved.name, wrong = "the saved model", []
         for group in saved.structure.groups():
@@ -101,17 +106,21 @@ class Writer:
                 for name, tensor in saved.read(group).items()
                 if zlib.crc32(as_bytes(tensor)) != self.checksums[name]
             ]
-        if saved.structure.uneven:
+        if not saved.is_stock:
             model = saved.model
         else:
-            model, found = saved.task.loader.from_pretrained(self.folder, dtype="auto", output_loading_info=True)
+            loader = saved.task.loader or saved.structure.kind
+            model, found = loader.from_pretrained(self.folder, dtype="auto", output_loading_info=True)
             wrong += [*found["missing_keys"], *found["unexpected_keys"]]
         buffers = dict(model.named_buffers())  # the rotary frequencies show whether the config kept its meaning
         meant = skeleton(type(model), config).named_buffers()
         wrong += [name for name, buffer in meant if not torch.equal(buffers[name], buffer.to(buffers[name]))]
-        before, after = (Encoder(each, 512) for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder)))
-        if any(before.prompt(probe) != after.prompt(probe) for probe in (_PROBE, (("user", _PROBE),))):
-            wrong.append("the tokenizer or its chat template")
+        if tokenizer is not None:
+            before, after = (Encoder(each, 512) for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder)))
+            if any(before.prompt(probe) != after.prompt(probe) for probe in (_PROBE, (("user", _PROBE),))):
+                wrong.append("the tokenizer or its chat template")
+        if processor is not None and not same_pixels(processor, saved.processor):
+            wrong.append("the image processor")
         if wrong:
             raise ParedownError(f"The saved model differs after a reload, in {wrong[0]}, so it was not delivered.")
         return Saved(saved, model)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,18 +22,20 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from paredown.assembly import assemble, fill, skeleton
 from paredown.checkpoint.delivery import RECORD
 from paredown.checkpoint.layouts import LAYOUTS, Layout
+from paredown.checkpoint.processors import read_processor, split_processor
 from paredown.checkpoint.weights import ENTRIES, Read, Weights, explained, false_tie, weight_files
 from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
 from paredown.data.samples import Encoder, digest
 from paredown.errors import ParedownError, first_line
 from paredown.families import family_of
-from paredown.family import Shape
+from paredown.family import Family, Shape
 from paredown.hardware import Hardware
 from paredown.paging import placed
 from paredown.shelf import as_bytes
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
+from paredown.tasks.images import Eye, ImageTask
 
 # What travels unchanged from the source to every folder that is made from it.
 TOKENIZER_FILES = (
@@ -44,6 +47,8 @@ OTHER_FILES = (
     *("generation_config.json", "*processor_config.json"),
     *("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*"),
 )
+_OWN = "paredown_"  # how the model types of our own architectures start
+_NO_TEXT = 2**31
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache"}  # keys of a config
 
 
@@ -55,6 +60,7 @@ class Result:
     tokenizer: Any
     record: dict[str, Any]  # the contents of paredown.json
     output: Path | None
+    processor: Any = None  # of images
 
     def __repr__(self) -> str:
         return f"Result(parameters={self.record['models'][-1]['parameters']}, output={self.output!r})"
@@ -63,13 +69,20 @@ class Result:
 class Source:
     """Reads only the config at first; the tokenizer and the weights load when they are first used."""
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, processor: Any = None) -> None:
         self.fresh = False  # its weights are random
+        self.new: set[str] = set()  # or only these, of a head that it has just been given
         if isinstance(model, Result):
             self.record = model.record
-            model, tokenizer = (model.output, tokenizer) if model.output else (model.model, model.tokenizer)
+            if not model.output:
+                tokenizer, processor = model.tokenizer, model.processor
+            model = model.output or model.model
+        if isinstance(model, str | os.PathLike) and (published := _segmenter_checkpoint(model)):
+            from paredown.checkpoint.segmenter import read_segmenter
+
+            model, processor = read_segmenter(published)
         self.given_model = None if isinstance(model, str | os.PathLike) else model
-        self.given_tokenizer = tokenizer
+        self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor)
         self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
@@ -81,11 +94,12 @@ class Source:
                 f"A {type(model).__name__} is not a model. Give a hub name, a folder or a loaded model."
             )
         self.name = public_name(self.location) or type(model).__name__
-        family = family_of(config.model_type, self.name)
+        named = type(model).__name__ if self.given_model is not None else (config.architectures or [None])[0]
+        family = family_of(config.model_type, self.name, named)
         if getattr(config, "quantization_config", None):
             raise ParedownError(f"{self.name} is already quantized. Start from the model that it was made from.")
         self.task: Task = TASKS[family.task]
-        kind = self.task.classes[type(config)]
+        kind = model_class(family, config)
         if self.given_model is not None and not isinstance(model, kind):
             raise ParedownError(f"{self.name} is not a {kind.__name__}. Load it with {self.task.loader.__name__}.")
         if (
@@ -103,7 +117,14 @@ class Source:
 
     @property
     def context(self) -> int:
-        return self.structure.config.max_position_embeddings
+        """The most tokens of a text."""
+        config = self.structure.config
+        return getattr(getattr(config, "text_config", config), "max_position_embeddings", _NO_TEXT)
+
+    @property
+    def is_stock(self) -> bool:
+        """It loads without paredown."""
+        return not self.structure.uneven and not self.structure.config.model_type.startswith(_OWN)
 
     @property
     def size(self) -> int:
@@ -118,14 +139,14 @@ class Source:
 
     def foreseen(self, shape: Shape) -> "Source":
         """What this would be at another shape, for checks that need no weights."""
-        later, tower = copy.copy(self), self.structure.tower
-        config = self.structure.resized(
-            {**shape, "vocab_size": self.structure.size("vocab")}, {tower.name: range(shape[tower.depth])}
-        )
+        later, layers = copy.copy(self), {t.name: range(shape[t.depth]) for t in self.structure.family.towers}
+        config = self.structure.resized({field: shape[field] for field in shape if field != "vocab_size"}, layers)
         later.structure = Structure(self.structure.family, skeleton(self.structure.kind, config))
         return later
 
     def encoder(self, length: int) -> Encoder:
+        if isinstance(self.task, ImageTask):
+            return Eye(self.task, self.structure, self.processor, self.tokenizer, length)
         return self.task.encoder(self.tokenizer, length, self.structure.config, self.ends)
 
     @property
@@ -144,7 +165,17 @@ class Source:
             return None
 
     @cached_property
+    def processor(self) -> Any:
+        """Of images. None for a model that reads none."""
+        if self.given_processor is not None or not self.task.sees:
+            return self.given_processor
+        return read_processor(self.folder, self.name, loaded=self.given_model is not None)
+
+    @cached_property
     def tokenizer(self) -> Any:
+        """None for a model that reads no text."""
+        if "vocab" not in self.structure.family.dims:
+            return None
         tokenizer = self._read_tokenizer() if self.given_tokenizer is None else self.given_tokenizer
         if tokenizer.vocab_size > (rows := self.structure.size("vocab")):
             raise ParedownError(
@@ -233,6 +264,14 @@ def load(source: Source, dtype: torch.dtype | str | None, device: Any) -> Any:
     return model.to(device)
 
 
+def model_class(family: Family, config: Any) -> Any:
+    if family.kind is None:
+        return TASKS[family.task].classes[type(config)]
+    return getattr(
+        import_module("paredown.models" if config.model_type.startswith(_OWN) else "transformers"), family.kind
+    )
+
+
 def check_comparable(sources: Sequence[Source]) -> None:
     first, *others = sources
     for other in others:
@@ -250,11 +289,20 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
             return layout.config(published), layout
         # The family is checked first, so that an unknown one is never met with an offer to run its code.
         family_of(published.get("model_type"), location)
+        if published["model_type"].startswith(_OWN):
+            import_module("paredown.models")
         return AutoConfig.from_pretrained(file, trust_remote_code=False), None
     except ParedownError:
         raise
     except Exception as error:  # config validation raises classes of its own
         raise ParedownError(f"The config.json of {location} is not valid: {first_line(error)}.") from error
+
+
+def _segmenter_checkpoint(location: str | os.PathLike[str]) -> Path | None:
+    """Its authors publish a folder with checkpoint.pth and variant.yml."""
+    path = Path(location).expanduser()
+    file = path / "checkpoint.pth" if path.is_dir() else path
+    return file if file.suffix == ".pth" and file.is_file() and file.with_name("variant.yml").is_file() else None
 
 
 def _download_weights(repository: str, snapshot: Path) -> None:

@@ -33,6 +33,7 @@ class Weights:
         self.name, self.structure, self.layout = name, structure, layout
         self.dtype = structure.config.dtype  # else that of the first tensor, as in transformers
         self.files: dict[str, tuple[Path, str]] = {}  # by the tensor's present name: its file, and its name there
+        self.present = {structure.family.stored_name(name): name for name in structure.weights}
         with explained(self.name):
             for file in weight_files(folder):
                 self.files |= {self._modern(key): (file, key) for key in _open(file)[0]}
@@ -75,7 +76,7 @@ class Weights:
             return key
         key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         prefixed = f"{self.structure.kind.base_model_prefix}.{key}"
-        return prefixed if prefixed in self.structure.weights else key
+        return prefixed if prefixed in self.structure.weights else self.present.get(key, key)
 
     def _require(self, fault: str, keys: Iterable[str]) -> None:
         if keys := sorted(keys):

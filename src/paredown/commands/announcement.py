@@ -36,13 +36,14 @@ class Needs:
         structure, size = source.structure, room.hardware.dtype.itemsize
         trims = isinstance(options, PruneOptions) and options.vocab_size is not None
         stages = isinstance(options, PruneOptions) + isinstance(options, TrainOptions) + trims
-        saved = stages * (parameters + trims * structure.parts()["embeddings"]) * source.dtype.itemsize
+        saved = stages * (parameters + trims * structure.parts().get("embeddings", 0)) * source.dtype.itemsize
         if not budget.calibration:
             return cls(room.memory, saved)
         # What waits on the shelf: four streams, one Gram matrix, and each block's sensitivity and surveyed input.
-        hidden, depth = structure.size("hidden"), structure.depth(structure.tower)
+        part = structure.part()
+        hidden, depth = part.size("hidden"), part.depth
         survey = depth * hidden * (4 * hidden + max(1024, budget.calibration // 20) * size)
-        waiting = 4 * budget.calibration * hidden * size + 4 * structure.size("mlp") ** 2 + survey
+        waiting = 4 * budget.calibration * hidden * size + 4 * part.size("mlp") ** 2 + survey
         near = room.shelf if room.hardware.is_cpu else room.device_shelf
         return cls(room.memory + min(waiting, near), saved + max(0, waiting - room.shelf - room.device_shelf))
 
@@ -55,8 +56,11 @@ def announcement(
         lines["parameters"] = f"{format_count(source.structure.count())} to at most {format_count(parameters)}"
         if options.uneven:
             lines["shape"] = "uneven: only paredown.load will open it, not from_pretrained, vLLM or llama.cpp"
+    if not (source.is_stock or "shape" in lines):
+        lines["shape"] = "not a stock one: only paredown.load will open it"
     for stage, (tokens, seconds) in budget.stages.items():
-        lines[stage] = f"{format_count(tokens)} tokens, about {format_seconds(seconds)}"
+        samples = f" ({format_count(tokens / budget.sample)} samples)" if budget.sample else ""
+        lines[stage] = f"{format_count(tokens)} tokens{samples}, about {format_seconds(seconds)}"
     if setup:
         lines["training"] = str(setup)
     paged = "" if room.whole else ", reading one block at a time"

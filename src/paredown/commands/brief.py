@@ -1,29 +1,65 @@
 """What a job is to do, as far as its options, configs and data settle that."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.pairs import in_vocabulary_of, plan_between
 from paredown.checkpoint.source import Source, check_comparable
 from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens
-from paredown.commands.checks import check_data, check_training
+from paredown.commands.checks import check_data, check_training, learns_labels
+from paredown.commands.pictures import (
+    VALIDATED,
+    batch_size,
+    check_metrics,
+    check_same_inputs,
+    encoder_for,
+    reader,
+    with_defaults,
+)
 from paredown.commands.record import new_record
 from paredown.commands.resources import fit_memory
 from paredown.commands.trimming import kept_tokens
 from paredown.data.corpus import divide
-from paredown.data.reading import read
+from paredown.data.reading import Reading, read
 from paredown.data.writing import answerable
 from paredown.distillation.setup import Setup, choose_setup
 from paredown.errors import ParedownError
-from paredown.hardware import choose_hardware
-from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
+from paredown.hardware import Hardware, choose_hardware
+from paredown.options import (
+    CompressOptions,
+    DistillOptions,
+    FinetuneOptions,
+    JobOptions,
+    Options,
+    PruneOptions,
+    TrainOptions,
+    flag,
+    given,
+)
 from paredown.plan import Plan
-from paredown.processes import join_team
+from paredown.processes import ALONE, join_team
 from paredown.progress import Progress
-from paredown.pruning.shapes import Shapes
+from paredown.pruning.shapes import Candidate, Shapes
+from paredown.pruning.upop import Masks
 from paredown.sizes import parse_bytes
+from paredown.tasks.images import Eye
 
+T = TypeVar("T", bound=Options)
+_LOSS_OPTIONS = "soft_weight", "hard_weight", "hidden_weight", "attention_weight", "loss", "temperature"
 _COUNTED_TOKENS = 5_000_000  # of the user's data, from which a vocabulary is chosen
+
+
+@dataclass(frozen=True)
+class Target:
+    """One size to prune to, by a choice among `shapes` or else by `masks`."""
+
+    options: PruneOptions = field(default_factory=PruneOptions)
+    candidates: Sequence[Candidate] = ()
+    cuts: bool = False  # anything besides the vocabulary
+    shapes: Shapes | None = None
+    masks: Masks | None = None
 
 
 class Brief:
@@ -33,7 +69,12 @@ class Brief:
     """
 
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
-        self.command, self.source, self.student, self.options = command, source, student, options
+        if isinstance(options, FinetuneOptions) and options.new_head:
+            from paredown.checkpoint.heads import with_new_head
+
+            source = with_new_head(source, options)
+        self.command, self.source, self.student = command, source, student
+        self.asked, self.options = options, settled(_implied(options), source)  # as given, and with all defaults
         self.base = student or source  # whose tokenizer and licence the output takes
         self.team = join_team()
         inputs = [source.location, self.base.location, *options.sources]
@@ -43,12 +84,14 @@ class Brief:
         most_memory = min(limits + self.team.gather(hardware.memory()))  # all must choose the same setup
         self.hardware = replace(hardware, context=min(source.context, self.base.context), most_memory=most_memory)
         self.progress = Progress(options.quiet or not self.team.is_chief)
-        self.record = new_record(command, options, self.hardware)
+        self.record = new_record(command, settled(options, source), self.hardware)
         self.models = self._paired(student) if student else {"original": source}
-        length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
-        if isinstance(options, TrainOptions):
-            check_training(options, self.base, self.hardware, length)
-        self._read(length)
+        self.length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
+        read = reader(self.base, options)
+        self._settle()
+        if isinstance(self.options, TrainOptions):
+            check_training(self.options, self.base, self.hardware, self.encoder.length)
+        self._read(read)
         self._size()
         self.plan: Plan | None = plan_between(student, source) if student else None
 
@@ -56,6 +99,8 @@ class Brief:
         """The models that the report starts with."""
         assert isinstance(self.options, DistillOptions)
         check_comparable([self.source, student])
+        if student.task.sees:
+            check_same_inputs(student, self.source)
         if teacher := in_vocabulary_of(student, self.source):
             if teacher is not self.source:
                 self.record["notes"].append("The original was measured with the student's smaller vocabulary.")
@@ -70,41 +115,98 @@ class Brief:
         self.record["notes"].append("The teacher has another tokenizer, so the figures start from the student.")
         return {"student": student}
 
-    def _read(self, length: int) -> None:
-        options, tokenizer = self.options, self.base.tokenizer
-        self.encoder = self.base.encoder(length)
-        self.writer = self.encoder if "original" in self.models else self.source.encoder(length)
-        if self.command == "finetune" and tokenizer.eos_token_id is not None:
-            self.encoder.separator = [tokenizer.eos_token_id]
+    def _settle(self) -> None:
+        self.encoder = encoder = encoder_for(self.base, self.length, self.options)
+        self.writer = encoder if "original" in self.models else self.source.encoder(self.length)
+        if isinstance(encoder, Eye):
+            encoder.supervised, theirs = learns_labels(self.options), self.source.encoder(self.length)
+            self.options = with_defaults(
+                self.options, encoder, self.hardware, encoder.patches == getattr(theirs, "patches", None)
+            )
+        elif self.command == "finetune" and self.base.tokenizer.eos_token_id is not None:
+            encoder.separator = [self.base.tokenizer.eos_token_id]
+
+    def _read(self, read_data: Callable[..., Reading]) -> None:
+        options, sees = self.options, self.base.task.sees
         self.corpus = divide(
-            [read(name, options.column) for name in options.data],
-            [read(name, options.column, held_out=True) for name in options.eval_data],
+            [read_data(name) for name in options.data],
+            [read_data(name, held_out=True) for name in options.eval_data],
             self.encoder,
             default_eval_tokens(options, self.hardware),
-            VALIDATION_TOKENS * 3 // 4,
+            VALIDATED[self.hardware.is_cpu] * self.encoder.length if sees else VALIDATION_TOKENS * 3 // 4,
             options.seed,
         )
+        check_metrics(self.corpus.held_out.values())
         readings = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
         self.prompts = answerable(readings, self.writer, self.corpus)
 
     def _size(self) -> None:
         """The shapes that may result, and how each stage fits into memory."""
         options, source = self.options, self.source
-        self.parameters, self.tokens, self.cuts, self.candidates = self.base.structure.count(), None, False, []
+        self.sweep: list[Target] = []
+        self.parameters, self.tokens, self.cuts, self.target = self.base.structure.count(), None, False, Target()
         if isinstance(options, PruneOptions):
             self.corpus.load(_COUNTED_TOKENS if options.vocab_size else 0)
             self.tokens = kept_tokens(source, options, self.corpus.user)
-            self.shapes = Shapes(source.structure, options, len(self.tokens or ()))
-            self.candidates = self.shapes.candidates(source.dtype.itemsize)
-            self.parameters = max(candidate.parameters for candidate in self.candidates)
-            whole = source.structure.count({"vocab_size": len(self.tokens)} if self.tokens else {})
-            self.cuts = all(candidate.parameters < whole for candidate in self.candidates)  # besides the vocabulary
+            self.target, *self.sweep = (self._target(replace(options, keep=k)) for k in (options.keep, *options.sweep))
+            self.parameters = max(candidate.parameters for candidate in self.target.candidates)
+            self.cuts = any(target.cuts for target in (self.target, *self.sweep))
         trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.asks_to_write)
         self.room = fit_memory(source, self.parameters, self.cuts, trains, has_data, self.hardware)
         check_data(options, source, self.corpus, self.room)
         self.teacher = source if isinstance(options, DistillOptions) and options.needs_teacher else None
         self.setup = self._choose_setup(options) if isinstance(options, TrainOptions) else None
+        self.search = self._searching(self.target.options) if self.target.masks else None
+
+    def _target(self, options: PruneOptions) -> Target:
+        structure, size = self.source.structure, self.source.dtype.itemsize
+        if options.method == "upop":
+            if not self.source.task.sees:
+                raise ParedownError(f"--method upop is for models of images, and {self.source.name} reads none.")
+            masks = Masks(structure, options, size)
+            return Target(options, [Candidate(structure.shape, masks.parameters)], masks.removed > 0, masks=masks)
+        if options.uneven and options.prefer == "speed" and self.source.task.sees:
+            raise ParedownError("--prefer speed times stock shapes. Leave it out, or --uneven.")
+        shapes = Shapes(structure, options, len(self.tokens or ()))
+        candidates = shapes.candidates(size)
+        whole = structure.count({"vocab_size": len(self.tokens)} if self.tokens else {})
+        return Target(options, candidates, all(candidate.parameters < whole for candidate in candidates), shapes)
 
     def _choose_setup(self, options: TrainOptions) -> Setup:
-        shapes = [candidate.shape for candidate in self.candidates]
-        return choose_setup(self.base, shapes, self.teacher, options, self.hardware, self.encoder.length)
+        shapes = [candidate.shape for candidate in self.target.candidates]
+        return choose_setup(self.base, shapes, self.teacher, options, self.hardware, self.encoder.length, self.coupled)
+
+    @property
+    def coupled(self) -> bool:
+        return isinstance(self.encoder, Eye) and self.encoder.supervised and self.encoder.task.couples
+
+    @property
+    def search_step(self) -> int:
+        """The tokens of one step in each of UPop's searches together."""
+        masks = self.target.masks
+        return int(self.search[0].batch_tokens or 0) * len(masks.allocations) if self.search and masks else 0
+
+    def _searching(self, options: PruneOptions) -> tuple[TrainOptions, Hardware, Setup]:
+        """How UPop trains the original. The chief does that alone."""
+        assert isinstance(self.encoder, Eye)
+        hardware = replace(self.hardware, team=ALONE)
+        tokens = batch_size(options, self.encoder, hardware) * self.encoder.length
+        training = TrainOptions(seed=options.seed, batch_tokens=tokens, learning_rate=options.search_rate, lora=0)
+        setup = choose_setup(self.source, [], None, training, hardware, self.encoder.length, self.coupled)
+        return training, hardware, setup
+
+
+def _implied(options: JobOptions) -> JobOptions:
+    if not isinstance(options, PruneOptions) or options.method != "upop":
+        return options
+    if isinstance(options, CompressOptions) and options.retrain == "labels":
+        if unfit := given(options, _LOSS_OPTIONS):
+            raise ParedownError(f"After upop, {flag(unfit[0])} needs --retrain teacher.")
+        options = replace(options, soft_weight=0.0, hard_weight=1.0)
+    return replace(options, uneven=True)
+
+
+def settled(options: T, source: Source) -> T:
+    """Models of text match no hidden states unless they are asked to."""
+    unset = isinstance(options, DistillOptions) and options.hidden_weight is None and not source.task.sees
+    return replace(options, **{"hidden_weight": 0.0}) if unset else options

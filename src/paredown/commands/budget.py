@@ -4,25 +4,31 @@ import math
 from dataclasses import dataclass, replace
 
 from paredown.checkpoint.source import Source
+from paredown.commands.pictures import unwritten
 from paredown.commands.resources import Pace, Room, writing_rows
 from paredown.data.corpus import OWN_SHARE, Corpus
+from paredown.data.samples import count_tokens
 from paredown.hardware import Hardware
 from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
 
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
 _WRITE, _CALIBRATE, _SCORE = 2.0, 3.2, 1.5
+_DESCRIBE = 2.5
 _POLISH = 1.8  # on top of calibration, unless the effort is fast
 _LEARN = 3.0  # and for a student of its size
 _SOLVING = 3  # the solver takes as long as this many calibration tokens for each neuron
 _OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
-_MOST_PASSES = 4
+_MOST_PASSES, _MOST_VIEWS = 4, 100  # over text, and over images, which are cropped anew each time
+_SEARCH_STEPS = {True: 200, False: 2000}  # by whether it is a CPU
 _SHORT = 300  # seconds
 _PRUNING_SHARE = 0.5  # of a time limit, at most
 _PROMPTED_SHARE = 0.5
 _TOKENS_EACH = {"fast": 2, "normal": 72}  # of calibration, for each neuron of one MLP
 _BEFORE_TRAINING = 48  # the same on a CPU, where training can use the time
 _CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
+_LEAST_IMAGES = 32  # in calibration
+_IMAGE_WORK = 1.5  # times as much: the patches of one image are much alike
 _MOST_OWN = 20_000_000
 
 
@@ -46,6 +52,10 @@ class Budget:
     batch_tokens: int = 0
     most: int = 0  # of training, however fast it turns out to be
     ranking: int = 0
+    sample: int = 0  # the tokens that an image and its texts count as
+    search: int = 0  # of UPop, over all of its searches
+    sweep: int = 0  # further sizes
+    described: int = 0  # of images for which the original writes the captions or answers
 
     @property
     def written(self) -> int:
@@ -58,11 +68,15 @@ class Budget:
         writing_steps = max(80, 1.5 * self.written / self.writing_rows)  # rows that end early leave their batch
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
+            "describe": (self.described, self.described * _DESCRIBE * token),
             "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * self.pruning_cost * token),
+            "search": (self.search, self.search * _LEARN * token),
             "rank": (self.ranking, self.ranking * _SCORE * token),
             "train": (self.training, self.training * self.training_cost * token),
             "evaluate": (self.scoring, self.scoring * _SCORE * token + self.answer_tokens * 3 * least),
         }
+        tokens, seconds = stages["search" if self.search else "prune"]
+        stages["sweep"] = self.sweep * tokens, self.sweep * seconds
         return {name: stage for name, stage in stages.items() if stage[0]}
 
     @property
@@ -98,34 +112,57 @@ def own_share(options: JobOptions) -> float | None:
 
 
 def make_budget(
-    options: JobOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, length: int, cuts: bool, size: float
+    options: JobOptions,
+    source: Source,
+    corpus: Corpus,
+    room: Room,
+    pace: Pace,
+    length: int,
+    cuts: bool,
+    size: float,
+    search_step: int = 0,
 ) -> Budget:
-    """`cuts`: something is pruned that needs calibration. `size` is the student's, as a share of the source's."""
+    """`cuts`: something is pruned that needs calibration. `size` is the student's, as a share of the source's.
+
+    `search_step` has the tokens of one step in each of UPop's searches together.
+    """
     trains, parameters = isinstance(options, TrainOptions), source.structure.count()
     max_time = _max_time(options, parameters) if isinstance(options, TrainOptions) else None
     fixed_own, share = _fixed_own(options, source, corpus, room), own_share(options)
-    calibration = 0
-    if cuts and isinstance(options, PruneOptions):
+    calibration, search, sweep = 0, 0, len(getattr(options, "sweep", ()))
+    if search_step and isinstance(options, PruneOptions):
+        affordable = max_time and max(
+            2, int(_PRUNING_SHARE * max_time / (1 + sweep) / (search_step * _LEARN * pace.token))
+        )
+        search = search_step * int(options.search_steps or affordable or _SEARCH_STEPS[room.hardware.is_cpu])
+    elif cuts and isinstance(options, PruneOptions):
         calibration = int(options.calibration_tokens or _calibration(options, source, corpus, room, pace, max_time))
     eval_tokens, mixes = default_eval_tokens(options, room.hardware), fixed_own != 0
     own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens * room.writes
     own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS * room.writes
+    sees = source.task.sees
+    held_out = sum(map(count_tokens, corpus.held_out.values())) if sees else eval_tokens * len(corpus.held_out)
     plain = Budget(
         own=0,
         own_held_out=own_held_out,
         own_validation=own_validation * trains,
         calibration=calibration,
         training=0,
-        scoring=(2 + trains) * (eval_tokens * len(corpus.held_out) + own_held_out),
+        scoring=(2 + trains + sweep) * (held_out + own_held_out),
         pace=pace,
-        writing_rows=writing_rows(source, room.hardware, room.whole),
-        neurons=source.structure.size("mlp"),
+        writing_rows=1 if sees else writing_rows(source, room.hardware, room.whole),
+        neurons=source.structure.part().size("mlp"),
         paged=not room.whole,
         pruning_cost=_CALIBRATE + _POLISH * (getattr(options, "effort", None) == "normal"),
         training_cost=(isinstance(options, DistillOptions) + _LEARN * size) / room.hardware.team.size,
         max_time=max_time,
+        sample=length * sees,
+        search=search,
+        sweep=sweep,
     )
     easiest = float(getattr(options, "easiest", None) or 1)
+
+    textless = len(unwritten(corpus.validation)) / max(1, len(corpus.validation))
 
     def costing(training: int) -> Budget:
         own, wanted = fixed_own, max(calibration, training / _OWN_PASSES / easiest)
@@ -133,7 +170,12 @@ def make_budget(
             short = 0 if share and options.data else wanted - corpus.count(wanted)
             own = min(_MOST_OWN, round(max((share or OWN_SHARE) * wanted, short)))
         ranking = min(round(training / easiest), own + corpus.count(training / easiest)) if easiest < 1 else 0
-        return replace(plain, own=own, training=training, ranking=ranking)
+        described = (
+            round(textless * (held_out + min(most := max(calibration, training), corpus.count(most))))
+            if textless
+            else 0
+        )
+        return replace(plain, own=own, training=training, ranking=ranking, described=described)
 
     if not isinstance(options, TrainOptions):
         return costing(0)
@@ -151,7 +193,14 @@ def make_budget(
         training = int(training * 0.97)
     budget = costing(training)
     if not asked:
-        most = min(most, round(_MOST_PASSES * easiest * (budget.own + corpus.count(training))))
+        most = min(
+            most,
+            round(
+                (_MOST_VIEWS if sees and not options.no_augment else _MOST_PASSES)
+                * easiest
+                * (budget.own + corpus.count(training))
+            ),
+        )
     training = min(training, most)
     batch = least_batch if options.steps or options.batch_tokens else max(least_batch, _best_batch(training))
     return replace(budget, training=training, batch_tokens=batch, most=most)
@@ -161,7 +210,7 @@ def _fixed_own(options: JobOptions, source: Source, corpus: Corpus, room: Room) 
     """The tokens that the model writes to learn from, unless they are to follow from the other amounts."""
     if options.own_tokens is not None or options.data_alone:
         return int(options.own_tokens or 0)
-    if is_quick(options) and corpus.load(neurons := source.structure.size("mlp")) >= neurons:
+    if is_quick(options) and corpus.load(neurons := source.structure.part().size("mlp")) >= neurons:
         return 0
     # Fine-tuning has no teacher, and a model learns nothing from its own samples.
     return None if room.writes and isinstance(options, PruneOptions | DistillOptions) else 0
@@ -171,17 +220,22 @@ def _calibration(
     options: PruneOptions, source: Source, corpus: Corpus, room: Room, pace: Pace, max_time: float | None
 ) -> int:
     """In proportion to the neurons of one MLP, since the regressions have that many unknowns."""
-    neurons, cpu = source.structure.size("mlp"), room.hardware.is_cpu
+    neurons, cpu = source.structure.part().size("mlp"), room.hardware.is_cpu
     each = _TOKENS_EACH[options.effort]
-    if cpu and isinstance(options, TrainOptions):  # half as many where the model would have to write them
+    if (
+        cpu and isinstance(options, TrainOptions) and not source.task.sees
+    ):  # half as many where the model would have to write them
         each = min(each, _BEFORE_TRAINING // (1 + (corpus.load(most := _BEFORE_TRAINING * neurons) < most)))
-    tokens = min(each * neurons, (_CPU_WORK if cpu else _GPU_WORK) / source.structure.count())
+    work = (_CPU_WORK if cpu else _GPU_WORK) * len(source.structure.family.towers)  # a token passes through one
+    work *= _IMAGE_WORK if source.task.sees else 1
+    tokens = min(each * neurons, work / source.structure.count())
     if max_time:
-        tokens = min(tokens, _PRUNING_SHARE * max_time / (_CALIBRATE + _POLISH) / pace.token)
+        tokens = min(tokens, _PRUNING_SHARE * max_time / (1 + len(options.sweep)) / (_CALIBRATE + _POLISH) / pace.token)
     elif room.writes and options.own_tokens is None:  # where data is short, the same time must also pay for writing
         affordable = (tokens * (_CALIBRATE + OWN_SHARE * _WRITE) + corpus.load(tokens) * _WRITE) / (_CALIBRATE + _WRITE)
         tokens = min(tokens, affordable)
-    return max(2048, 2 * neurons, round(tokens / 1000) * 1000)
+    least = _LEAST_IMAGES * len(corpus.validation[0]) if source.task.sees else 2048
+    return max(least, 2 * neurons, round(tokens / 1000) * 1000)
 
 
 def _max_time(options: TrainOptions, parameters: int) -> float | None:

@@ -39,12 +39,19 @@ def check_data(options: JobOptions, source: Source, corpus: Corpus, room: Room) 
         raise ParedownError("finetune needs something to learn from. Give --data, or use distill with a teacher.")
     if options.own_tokens == 0 and not options.data:
         raise ParedownError("--own-tokens 0 leaves nothing to learn from. Give --data, or leave it out.")
-    if not room.writes and not (corpus.held_out and (corpus.validation or not trains)):
+    if not room.writes and not (corpus.held_out and (corpus.validation or not (trains or source.task.sees))):
         raise ParedownError("The data is too small to hold a part out. Give more --data.")
     labelled = source.task.generates or any(sample.label >= 0 for sample in corpus.validation)
-    if trains and not labelled and (not distilling or distilling.hard_weight):
+    if learns_labels(options) and not labelled:
         fix = "leave out --hard-weight" if distilling else "use distill with a teacher"
-        raise ParedownError(f"The data has no labels. Add a column named label, or {fix}.")
+        fix = "leave out --method upop" if getattr(options, "method", None) == "upop" else fix
+        column = getattr(source.task, "labels", "label")
+        raise ParedownError(f"The data has no labels that the model knows. Add a column named {column}, or {fix}.")
+
+
+def learns_labels(options: JobOptions) -> bool:
+    trains = options.hard_weight > 0 if isinstance(options, DistillOptions) else isinstance(options, TrainOptions)
+    return trains or getattr(options, "method", None) == "upop"
 
 
 def _check_folder(option: str, path: Path, output: str | None) -> None:

@@ -12,6 +12,8 @@ from paredown.options import GenerateOptions
 
 def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[str]:
     hardware, tokenizer = choose_hardware(options.device, options.dtype), source.tokenizer
+    if source.task.sees:
+        raise ParedownError(f"{source.name} reads images, and generate takes only text. Measure it with eval.")
     if not source.task.generates:
         raise ParedownError(f"{source.name} is a classifier, and writes no text. Measure it with eval.")
     if not prompt.strip():

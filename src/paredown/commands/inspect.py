@@ -15,10 +15,14 @@ from paredown.pruning.shapes import Shapes
 
 def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
     structure = source.structure
-    family = structure.family
+    family, generates = structure.family, source.task.generates
     meanings = {tower.depth: f"layers in the {tower.name} tower" for tower in family.towers}
     meanings |= {dim.field: dim.meaning for dim in family.dims.values()}
-    context, each, shapes = int(options.context or min(4096, source.context)), source.dtype.itemsize, []
+    context, each, shapes = (
+        int(options.context or min(16 if source.task.sees else 4096, source.context)),
+        source.dtype.itemsize,
+        [],
+    )
     if context > source.context:
         raise ParedownError(f"--context {context} is more than the {source.context} tokens that {source.name} holds.")
     if options.asks_for_shape:
@@ -29,8 +33,10 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
         return {
             "parameters": (count := structure.count(shape)),
             "bytes": count * each,
-            "flops": structure.flops(context, shape, head=source.task.generates),
-            "kv_cache_bytes": structure.cache_values(context, shape) * each * source.task.generates,
+            "flops": structure.sample_flops(context, shape)
+            if source.task.sees
+            else structure.flops(context, shape, generates),
+            "kv_cache_bytes": structure.cache_values(context, shape) * each if generates else 0,
         }
 
     return {
@@ -38,6 +44,7 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
         "model_type": structure.config.model_type,
         "dtype": dtype_name(source.dtype),
         "context": context,
+        "reads_images": source.task.sees,
         **costs(None),
         "parts": structure.parts(),
         "tied": structure.tied,

@@ -1,11 +1,11 @@
 """`compress`, `prune`, `distill` and `finetune`: one job, with pruning, training or both."""
 
 import gc
-import random
+import itertools
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,30 +14,29 @@ from paredown.checkpoint.pairs import read_plan, write_bases
 from paredown.checkpoint.saving import Saved, Writer
 from paredown.checkpoint.source import Result, Source
 from paredown.commands.announcement import Needs, announcement
-from paredown.commands.brief import Brief
-from paredown.commands.budget import Budget, default_eval_tokens, is_quick, is_short, make_budget
+from paredown.commands.brief import Brief, Target
+from paredown.commands.budget import Budget, default_eval_tokens, is_quick, make_budget
+from paredown.commands.cutting import CuttingStage
 from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
 from paredown.commands.measuring import measure
 from paredown.commands.own_text import add_own, write_own
+from paredown.commands.pictures import unwritten, write_texts
 from paredown.commands.record import describe_model, further_command, publish, repeat_command
 from paredown.commands.resources import Pace, measure_pace
 from paredown.commands.training import TrainingStage
 from paredown.commands.trimming import trim
-from paredown.data.corpus import skipped
-from paredown.data.samples import describe, digest
+from paredown.data.samples import describe, digest, take
 from paredown.distillation.recovery import Recovery
 from paredown.distillation.setup import Setup
 from paredown.errors import first_line
 from paredown.evaluation.quality import OTHER_TOKENIZER
 from paredown.options import JobOptions, PruneOptions, TrainOptions
 from paredown.plan import Plan
-from paredown.pruning.method import Pruning
 from paredown.report.card import model_card
-from paredown.shelf import Shelf
-from paredown.tuning import strip_attention
+from paredown.tasks.images import Eye
 
 _SAVING_SECONDS = 3e-8  # to load and save each parameter, on a slow disk
-_PAGED_SHARD = 5e7  # bytes
+_SHARD, _PAGED_SHARD = 5e9, 5e7  # bytes
 
 
 class Job(Brief):
@@ -69,7 +68,7 @@ class Job(Brief):
         tokenizer = self.saved.source.tokenizer if self.tokens else self.base.tokenizer
         # Where its licence can still be found.
         self.saved.model.name_or_path = str(self.delivery.output or self.base.location)
-        return Result(self.saved.model, tokenizer, self.record, self.delivery.output)
+        return Result(self.saved.model, tokenizer, self.record, self.delivery.output, self.base.processor)
 
     def _make(self) -> None:
         """The chief goes ahead as far as training. The others then follow it, by its journal."""
@@ -82,11 +81,14 @@ class Job(Brief):
         self._budget()
         if self.budget.written:
             add_own(self.corpus, self._once("written", self._write), self.budget, options.seed)
+        if isinstance(self.encoder, Eye):
+            self._complete(self.encoder)
         if isinstance(options, PruneOptions):
-            self._keep("pruned", partial(self._prune, options))
+            for number, target in enumerate(self.sweep):
+                self._keep(f"sweep-{number}", partial(self._prune, target))
+            self._keep("pruned", partial(self._prune, self.target))
             self.plan = read_plan(self.record["plan"], self.delivery.work)
-        self.stack.close()  # the original makes room
-        self.__dict__.pop("original", None)
+        self._make_room()
         if isinstance(options, TrainOptions):
             self._train(options)
             gc.collect()  # the student's blocks are in reference cycles, and fill the device
@@ -119,9 +121,12 @@ class Job(Brief):
         options, room = self.options, self.room
 
         def decide() -> dict[str, Any]:
-            pace = measure_pace(self.original, self.source, room, rough=is_quick(options))
+            image = self.corpus.validation[0] if self.source.task.sees else None
+            pace = measure_pace(self.original, self.source, room, is_quick(options), image)
             length, share = self.encoder.length, self.parameters / self.source.structure.count()
-            budget = make_budget(options, self.source, self.corpus, room, pace, length, self.cuts, share)
+            budget = make_budget(
+                options, self.source, self.corpus, room, pace, length, self.cuts, share, self.search_step
+            )
             return {"budget": asdict(budget), "setup": self.setup and asdict(self.setup)}
 
         resumed, decided = self.journal.has("budget"), self._once("budget", decide)
@@ -147,37 +152,40 @@ class Job(Brief):
         with self.progress.stage("Writing data", self.budget.written) as advance:
             return write_own(self.original, self.writer, reader, self.prompts, self.options, self.budget, advance)
 
-    def _prune(self, options: PruneOptions, writer: Writer) -> Saved:
-        structure = self.source.structure
-        plan = Plan({structure.tower.name: list(range(structure.depth(structure.tower)))})
-        if self.cuts:
-            plan = self._cut(options, writer)
-        else:
-            for group in structure.groups():
-                writer.add(self.source.read(group))
-        saved = writer.finish(plan.config(structure), self.source)
-        self.record["plan"] = (plan | Plan(indices={"vocab": self.tokens} if self.tokens else {})).to_json()
-        write_bases(plan, self.delivery.work)
-        if options.prefer == "speed" and not options.uneven:
-            shape = saved.source.structure.shape
-            self.settled |= {field: shape[field] for field in self.shapes.given if field in shape}
-            self.settled["prefer"] = "quality"
+    def _complete(self, eye: Eye) -> None:
+        """The original writes the captions and answers that the data lacks, for as many images as will be used."""
+        corpus, budget = self.corpus, self.budget
+        corpus.load(needed := max(budget.calibration, budget.training))
+        learnt = [] if eye.supervised else take(corpus.user, needed)
+        if shots := unwritten(itertools.chain(*corpus.held_out.values(), corpus.validation, learnt)):
+
+            def write() -> dict[str, str]:
+                with self.progress.stage("Writing texts", len(shots)) as advance:
+                    return write_texts(self.original, shots, self.room.hardware, advance)
+
+            eye.written = self._once("written", write)
+            corpus.user = [shot for shot in corpus.user if not unwritten([shot])]
+
+    def _prune(self, target: Target, writer: Writer) -> Saved:
+        if target.masks:  # its search trains a copy of its own
+            self._make_room()
+        folder, options = self.journal.folder or self.delivery.work, target.options
+        stage = CuttingStage(self, self.budget, target, lambda: self.original, folder, self.saves)
+        plan = stage.run(writer)
+        saved = writer.finish(plan.config(self.source.structure), self.source)
+        if target is self.target:  # the others are only measured
+            self.record |= stage.found | {"data": self.record["data"] | stage.data}
+            self.record["notes"] += stage.notes
+            self.record["plan"] = (plan | Plan(indices={"vocab": self.tokens} if self.tokens else {})).to_json()
+            write_bases(plan, self.delivery.work)
+            self.settled |= stage.settled
+            if target.shapes and options.prefer == "speed" and not options.uneven:
+                self.settled |= target.shapes.as_options(saved.source.structure.shape) | {"prefer": "quality"}
         return saved
 
-    def _cut(self, options: PruneOptions, writer: Writer) -> Plan:
-        if is_short(options) and options.trials == "auto":
-            options, self.settled["trials"] = replace(options, trials="off"), "off"
-        # With no text of the model's own, random tokens keep alive the neurons that the data never excites.
-        noisy = self.source.task.generates and not options.data_alone and not self.budget.own
-        vocabulary = min(len(self.source.tokenizer), self.source.structure.size("vocab")) if noisy else 0
-        samples = self.corpus.calibration(self.budget.calibration, random.Random(options.seed), vocabulary)
-        room = self.room
-        with closing(Shelf(room.shelf, self.delivery.work, room.device_shelf)) as shelf, strip_attention(self.original):
-            pruning = Pruning(self.source, self.original, options, room.hardware, shelf, self.progress)
-            plan = pruning.run(self.shapes, self.candidates, samples, writer.add)
-        self.record["trials"], self.record["data"]["calibration"] = pruning.trials, describe(samples)
-        self.settled["calibration_tokens"] = self.budget.calibration
-        return plan
+    def _make_room(self) -> None:
+        self.stack.close()
+        self.__dict__.pop("original", None)
 
     def _train(self, options: TrainOptions) -> None:
         assert self.setup and self.journal.folder
@@ -210,7 +218,7 @@ class Job(Brief):
             new: dict[str, Any] = (
                 {"learning_rate": training.learning_rate, "train_embeddings": "on"} if self.base.fresh else {}
             )
-            further = further_command(replace(self.options, **new), self.source.name, training.tokens)
+            further = further_command(replace(self.asked, **new), self.source.name, training.tokens)
             notes.append(f"The loss was still falling when training ended. {further}")
         if budget.max_time:
             self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}
@@ -230,7 +238,8 @@ class Job(Brief):
 
         def compute() -> None:
             shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left half written
-            made.append(make(Writer(folder) if self.room.whole else Writer(folder, _PAGED_SHARD)))
+            shard, names = _SHARD if self.room.whole else _PAGED_SHARD, self.base.structure.family.stored_name
+            made.append(make(Writer(folder, shard, names)))
 
         self._once(stage, compute)
         self.saved = made[0] if made else Saved.open(folder)
@@ -242,10 +251,18 @@ class Job(Brief):
             self._keep("trimmed", partial(trim, self.saved.source, tokens))
             self.record["notes"] += [OTHER_TOKENIZER] * self.source.task.generates
         record, budget, options = self.record, self.budget, self.options
-        record["models"] = [describe_model(name, model) for name, model in self.models.items()]
+        models = [(describe_model(name, model), model) for name, model in self.models.items()]
+        swept = [entry for entry, _ in models if entry["name"].startswith("sweep-")]
+        record["models"] = [entry for entry, _ in models if entry not in swept]
+        for entry, size in zip(swept, getattr(options, "sweep", ()), strict=True):
+            record.setdefault("sweep", []).append(entry)
+            entry["name"] = f"pruned to {size}"
         answers = budget.answer_tokens * (self.room.writes and not is_quick(options))
+        recoded = [model for name, model in self.models.items() if name == "trimmed"]
         try:
-            measure(record, self.models, self.corpus.held_out, self.room, self.encoder.length, answers, self.progress)
+            measure(
+                record, models, self.corpus.held_out, self.room, self.length, answers, options, self.progress, recoded
+            )
         except Exception as error:  # the model is verified, and too costly to lose over a measurement
             record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
         if self.plan:
@@ -254,13 +271,13 @@ class Job(Brief):
         pretrained = self.student and not self.student.fresh
         record["source"] = {"name": self.source.name} | ({"student": self.base.name} if pretrained else {})
         record["data"] |= {"user": describe(self.corpus.user), "own": describe(self.corpus.own)}
-        record["notes"] += self.corpus.notes + skipped(self.encoder)
+        record["notes"] += self.corpus.notes + self.encoder.notes
         seconds = self.progress.seconds
         record["seconds"] = seconds | {"total": max(time.monotonic() - self.started, sum(seconds.values()))}
         own = {"own_tokens": budget.own} if budget.own and (budget.max_time or not self.setup) else {}
         settled = self.settled | {"dtype": record["protocol"]["dtype"]} | own
-        models = [self.student.name, "--teacher", self.source.name] if self.student else [self.source.name]
-        record["repeat"] = repeat_command(self.command, models, options, settled)
+        names = [self.student.name, "--teacher", self.source.name] if self.student else [self.source.name]
+        record["repeat"] = repeat_command(self.command, names, self.asked, settled)
         if complete:
             complete(record)
         (self.delivery.staging / "README.md").write_text(model_card(record, self.base.folder), encoding="utf-8")
@@ -270,6 +287,6 @@ class Job(Brief):
         folder, finished = self.journal.folder, self.delivery.finished
         if not (folder and self.delivery.output and self.team.is_chief):
             return
-        if finished or self.journal.has("written") or any(folder.glob("checkpoints/step-*/*.json")):
+        if finished or self.journal.has("written") or any(folder.glob("**/step-*/*.json")):
             finished.insert(0, folder)
             error.add_note("To go on, run the same command with --resume.")

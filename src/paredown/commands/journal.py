@@ -18,7 +18,7 @@ VERSION = 1
 FOLDER = "progress"
 # These say how to run, and where things are. They may change on resuming; models and data are known by their content.
 _FREE = {"resume", "quiet", "overwrite", "output", "data", "eval_data", "prompts", "tensorboard", "cache", "device"}
-_FREE |= {"save_every", "max_memory", "activation_checkpointing", "parallel", "compile"}
+_FREE |= {"save_every", "max_memory", "activation_checkpointing", "parallel", "compile", "images"}
 
 
 class Journal:
@@ -77,7 +77,9 @@ def _find(delivery: Delivery, identity: dict[str, Any]) -> Path | None:
         if stored["version"] != VERSION:
             raise ParedownError(f"The run in {work} has format version {stored['version']}. Upgrade paredown.")
         if stored["identity"]["kind"] == identity["kind"]:
-            if not (changed := [key for key, value in stored["identity"].items() if identity.get(key) != value]):
+            if not (
+                changed := [key for key, value in stored["identity"].items() if not _agree(value, identity.get(key))]
+            ):
                 return work
             key = changed[0]
             values = f" ({stored['identity'][key]}, and now {identity.get(key)})" if key.startswith("--") else ""
@@ -85,3 +87,12 @@ def _find(delivery: Delivery, identity: dict[str, Any]) -> Path | None:
     if refusal:
         raise ParedownError(f"{refusal} Give the same as then, or leave out --resume to start anew.")
     return None
+
+
+def _agree(stored: Any, present: Any) -> bool:
+    """A later release may have further options."""
+    if isinstance(stored, dict) and isinstance(present, dict):
+        return all(_agree(value, present.get(key)) for key, value in stored.items())
+    if isinstance(stored, list) and isinstance(present, list):
+        return len(stored) == len(present) and all(map(_agree, stored, present))
+    return stored == present

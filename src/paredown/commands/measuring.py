@@ -1,39 +1,53 @@
-"""The figures and sample answers of a job's report."""
+"""The figures and sample answers of a report."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from paredown.checkpoint.source import Source
+from paredown.commands.pictures import encoder_for
 from paredown.commands.resources import Room
 from paredown.data.samples import Sample
 from paredown.evaluation.answers import sample_answers
+from paredown.evaluation.images import ImageExam
 from paredown.evaluation.quality import Exam, retokenized
+from paredown.options import DataOptions
 from paredown.progress import Progress
 
 
 def measure(
     record: dict[str, Any],
-    models: Mapping[str, Source],
+    models: Sequence[tuple[dict[str, Any], Source]],
     held_out: Mapping[str, Sequence[Sample]],
     room: Room,
     length: int,
     answer_tokens: int,
+    options: DataOptions,
     progress: Progress,
+    recoded: Sequence[Source] = (),
+    reference: Any = None,
 ) -> None:
-    """Add to the record's entry for each model. All but a trimmed one have the first's tokens."""
-    first = next(iter(models.values()))
-    exam = Exam(held_out, first.task, first.tokenizer, room.hardware)
+    """Add to each model's entry. The first is the `reference`, if that is placed already.
+
+    The samples are in its tokens, which all models but the `recoded` ones share.
+    """
+    first, hardware = models[0][1], room.hardware
+    exam: Any = (
+        ImageExam(held_out, hardware, options.multi_scale)
+        if first.task.sees
+        else Exam(held_out, first.task, first.tokenizer, hardware)
+    )
     record["protocol"] |= {"seq_len": length, "held_out": exam.describe()}
-    with progress.stage("Evaluating", exam.tokens * len(models)) as advance, ExitStack() as reference:
-        for entry, (name, source) in zip(record["models"], models.items(), strict=True):
-            if name == "trimmed":
+    with progress.stage("Evaluating", exam.tokens * len(models)) as advance, ExitStack() as stack:
+        reference = reference or stack.enter_context(first.placed(hardware, room.whole))
+        for entry, source in models:
+            if source in recoded:
                 texts = retokenized(held_out, first.tokenizer, source.encoder(source.context))
-                exam = Exam(texts, source.task, source.tokenizer, room.hardware)
-            with ExitStack() as own:
-                model = (reference if source is first else own).enter_context(source.placed(room.hardware, room.whole))
-                entry |= exam.score(model, advance)
+                exam = Exam(texts, source.task, source.tokenizer, hardware)
+            with nullcontext(reference) if source is first else source.placed(hardware, room.whole) as model:
+                eyes = [encoder_for(source, length, options)] if first.task.sees else []
+                entry |= exam.score(model, *eyes, advance)
                 if answer_tokens:
-                    encoder = (source if name == "trimmed" else first).encoder(length)
+                    encoder = (source if source in recoded or record["command"] == "eval" else first).encoder(length)
                     entry["answers"] = sample_answers(model, encoder, min(answer_tokens, length))
             del model

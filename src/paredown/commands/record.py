@@ -15,6 +15,7 @@ from paredown.data.reading import public_name
 from paredown.hardware import Hardware, dtype_name
 from paredown.options import DataOptions, DistillOptions, JobOptions, TrainOptions, flag
 from paredown.report.page import render_page
+from paredown.structure import stored_shapes
 from paredown.version import __version__
 
 FORMAT_VERSION = 1
@@ -41,8 +42,10 @@ def describe_model(name: str, source: Source) -> dict[str, Any]:
         "bytes": source.size,
         "shape": structure.shape,
         "parts": structure.parts(),
+        "layers": structure.layers(),
+        "stock": source.is_stock,
     }
-    return {"name": name, **sizes} | ({"uneven": structure.uneven} if structure.uneven else {})
+    return {"name": name, **sizes} | ({"uneven": stored_shapes(structure.uneven)} if structure.uneven else {})
 
 
 def repeat_command(command: str, models: Sequence[str], options: DataOptions, settled: Mapping[str, Any]) -> str:
@@ -89,6 +92,6 @@ def _public_options(options: DataOptions) -> dict[str, Any]:
     values = asdict(options)
     for name in values.keys() & {"data", "eval_data", "prompts"}:
         values[name] = [public_name(path) for path in values[name]]
-    for name in values.keys() & {"output", "cache", "tensorboard"}:
+    for name in values.keys() & {"output", "cache", "tensorboard", "images", "classes"}:
         values[name] = values[name] and public_name(values[name])
     return values

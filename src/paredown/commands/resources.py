@@ -43,25 +43,27 @@ class Room:
 
 
 @torch.no_grad()
-def measure_pace(model: Any, source: Source, room: Room, rough: bool = False) -> Pace:
+def measure_pace(model: Any, source: Source, room: Room, rough: bool = False, image: Sample | None = None) -> Pace:
     """A `rough` one takes a tenth of the time, and is good only for telling the user."""
     structure, hardware, scale = source.structure, room.hardware, 1.0
-    if rough or not room.whole:
+    if (rough or not room.whole) and not image:
         shape = structure.shape | {structure.tower.depth: 1}
         model, scale = stand_in(structure, shape, hardware), structure.flops(1) / structure.flops(1, shape)
 
     def seconds(tokens: int, trials: int) -> tuple[float, int]:
         length = min(tokens, 256, source.context)
         scored = (True,) * length if source.task.generates else (False, True) + (False,) * (length - 2)
-        batch = source.task.batches([Sample((0,) * length, scored)] * (tokens // length), hardware)[0]
-        times = []
+        samples = (
+            [image] * max(1, tokens // len(image)) if image else [Sample((0,) * length, scored)] * (tokens // length)
+        )
+        batches, times = source.task.batches(samples, hardware)[: None if image else 1], []
         for _ in range(trials):  # the first pays for warming up
             start = time.perf_counter()
-            features = source.task.features(model, batch)
-            for rows in chunks(features):
-                source.task.head(model)(features[rows])[0, 0].item()  # reading a value waits for the device
+            for features in (source.task.features(model, batch) for batch in batches):
+                for rows in chunks(features):
+                    source.task.head(model)(features[rows])[0, 0].item()  # reading a value waits for the device
             times.append(time.perf_counter() - start)
-        return min(times) * scale, batch.tokens
+        return min(times) * scale, sum(batch.tokens for batch in batches)
 
     least, _ = seconds(2, trials=3)
     affordable = int((7e10 if hardware.is_cpu else 1e14) * (0.25 if rough else scale) / structure.count())
@@ -74,12 +76,12 @@ def fit_memory(
 ) -> Room:
     """For every stage but training. `has_data`: the model need not write, so it is not held whole for that alone."""
     structure, size, total = source.structure, hardware.dtype.itemsize, hardware.memory()
-    mlp, hidden = structure.size("mlp"), structure.size("hidden")
+    mlp, hidden = map(structure.part().size, ("mlp", "hidden"))
     weights = both = (structure.count() + student_parameters) * size
     # Two matrices of neurons by neurons; and one block's weights with Adam's moments, or else the survey's matrices.
     solver = 4 * (2 * mlp**2 + 10 * mlp * hidden + 4 * hidden**2) * cuts
     whole = (trains or source.size <= _SMALL or not hardware.is_cpu) and weights + solver < 0.7 * total
-    if not whole:
+    if not (whole := whole or source.task.sees):  # a tower's gradient may have to pass through another
         weights = 2 * structure.largest_group() * max(size, source.dtype.itemsize)
     fixed = weights + (0 if hardware.is_cpu else _LOGITS) + solver
     activations = (4 * mlp + 16 * hidden) * size  # for each token

@@ -9,10 +9,11 @@ from typing import Any
 
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Result, Source
+from paredown.commands.brief import settled
 from paredown.commands.evaluate import evaluate
 from paredown.commands.job import Job
 from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
-from paredown.data.reading import read
+from paredown.commands.pictures import reader
 from paredown.errors import ParedownError
 from paredown.hardware import choose_hardware
 from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
@@ -43,7 +44,8 @@ def run(recipe: Recipe, original: Source) -> Result:
             resumes = any(getattr(step.options, "resume", False) for step in recipe.steps)
             journal = stack.enter_context(journal_of(delivery, _identity(recipe, original), resumes))
         delivery.follow()
-        for number, step in enumerate(_sharing_a_cache(recipe.steps, delivery.work / FOLDER / "cache"), 1):
+        steps = recipe.steps if original.task.sees else _sharing_a_cache(recipe.steps, delivery.work / FOLDER / "cache")
+        for number, step in enumerate(steps, 1):
             Progress(step.options.quiet or not team.is_chief).say(f"Step {number} of {len(recipe.steps)}")
             if not isinstance(step.options, JobOptions):
                 if team.is_chief:
@@ -75,7 +77,10 @@ def run(recipe: Recipe, original: Source) -> Result:
 
 def _identity(recipe: Recipe, original: Source) -> dict[str, Any]:
     """Finished steps are not run again, so their data is known by its name."""
-    steps = [(step.command, step.teacher, deciding(step.options), step.options.sources) for step in recipe.steps]
+    steps = [
+        (step.command, step.teacher, deciding(settled(step.options, original)), step.options.sources)
+        for step in recipe.steps
+    ]
     return {"kind": "recipe", "the model": original.fingerprint, "the recipe's steps or data": steps}
 
 
@@ -103,16 +108,19 @@ def _check(recipe: Recipe, original: Source) -> None:
             if not isinstance(step.options, JobOptions):
                 choose_hardware(step.options.device, step.options.dtype)
                 current.sample_length(step.options.seq_len)
+                read = reader(current, step.options)
                 for name in step.options.data:
-                    read(name, step.options.column, held_out=True)
+                    read(name, held_out=True)
                 continue
             if step.command in barred:
                 raise ParedownError(barred[step.command])
             job = _job(replace(step, options=replace(step.options, output=recipe.output)), current, original)
-        if isinstance(step.options, PruneOptions):
-            shapes = [candidate.shape for candidate in job.candidates]
-            current = current.foreseen({field: max(shape[field] for shape in shapes) for field in shapes[0]})
-            if step.options.uneven:
+        current = job.base
+        if isinstance(job.options, PruneOptions):
+            shapes = [candidate.shape for candidate in job.target.candidates]
+            even = job.options.uneven and current.task.sees  # its config could not hold those heads
+            current = current if even else current.foreseen({f: max(shape[f] for shape in shapes) for f in shapes[0]})
+            if job.options.uneven:
                 barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
 
 

@@ -56,7 +56,8 @@ class TrainingStage:
         )
         decided = self.journal.once("schedule", lambda: self._decide(ranked, deadline))
         self.schedule = Schedule(**decided["schedule"])
-        if isinstance(options, DistillOptions) and options.can_cache and (options.cache or decided["repeats"]):
+        repeats = decided["repeats"] and not self.judge.task.sees  # an image is cropped anew each time
+        if isinstance(options, DistillOptions) and options.can_cache and (options.cache or repeats):
             self.recovery = replace(self.recovery, cache=self._cache(options, reserved_disk))
 
     def run(self, saves: bool) -> tuple[Iterator[dict[str, Tensor]], Training]:

@@ -16,8 +16,9 @@ from paredown.surgery import cut
 
 def kept_tokens(source: Source, options: ShapeOptions, samples: Iterable[Sample]) -> list[int] | None:
     """None if the vocabulary stays whole."""
-    rows = source.structure.size("vocab")
-    if options.vocab_size in (None, rows):
+    if options.vocab_size is not None and source.task.sees:
+        raise ParedownError(f"--vocab-size does not apply to {source.name}, which reads images. Leave it out.")
+    if options.vocab_size is None or options.vocab_size == (rows := source.structure.size("vocab")):
         return None
     counts = Counter(token for sample in samples for token in sample.ids)
     if options.vocab_size == "auto" and not counts:

@@ -12,6 +12,7 @@ from typing import Any
 from paredown.data.overlap import Overlap
 from paredown.data.reading import Reading
 from paredown.data.samples import Document, Encoder, Sample, count_tokens, digest, length, take
+from paredown.data.scenes import Scene
 from paredown.errors import ParedownError
 
 OWN_TEXT = "the model's own text"
@@ -19,6 +20,7 @@ OWN_SHARE = 1 / 6  # of a mix, at least: it keeps alive the abilities that the u
 HELD_OUT_SHARE = 0.05  # of the passages, for the report and for validation each
 _NOISE_SHARE = 1 / 8
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
+_MOST_VIEWS = 8  # of one image, in calibration
 _MOST_HELD = 3_000_000  # tokens; any more are counted and forgotten
 
 Choice = Sequence[bool]  # for each of the first samples, whether it is used
@@ -74,6 +76,14 @@ class Corpus:
         samples = own + take(self.user, tokens - count_tokens(own))
         return rng.sample(samples, len(samples))
 
+    def views(self, tokens: int, rng: random.Random, checking: int) -> list[Sample]:
+        """The same for images. Where they are too few, some come again, cropped otherwise."""
+        self.load(tokens)
+        # The first `checking` tokens may be held out to check the repair, so only the others come again.
+        again = self.user[min(len(self.user) // 2, math.ceil(checking / len(self.user[0]))) :] * (_MOST_VIEWS - 1)
+        first = (sample.varied(rng, again=False) for sample in self.user)
+        return take(itertools.chain(first, (sample.varied(rng) for sample in again)), tokens)
+
     def first_pass(self) -> Iterator[Sample]:
         return itertools.chain.from_iterable(self.helpings(0))
 
@@ -127,7 +137,9 @@ def divide(
     """Set the held-out parts of the user's data aside, before any use. They come from each source's first window."""
     corpus, fingerprint = Corpus(), hashlib.sha256()
     for reading in eval_data:
-        corpus.held_out[unique_name(reading.name, corpus.held_out)] = spread(reading, encoder, eval_tokens)
+        corpus.held_out[unique_name(reading.name, corpus.held_out)] = spread(
+            reading, encoder, eval_tokens, corpus.notes
+        )
     overlap = Overlap(document for reading in eval_data for document in reading.documents)
     taken: set[Document] = set()
     sources, aside = [], [*overlap.documents]
@@ -135,13 +147,15 @@ def divide(
         if not (documents := overlap.remove(reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
         if removed := sum(map(length, reading.documents)) - sum(map(length, documents)):
-            corpus.notes.append(f"{reading.name}: {removed:,} characters that are also in --eval-data were not used.")
+            fewer = len(reading.documents) - len(documents)
+            amount = f"{fewer:,} images" if isinstance(documents[0], Scene) else f"{removed:,} characters"
+            corpus.notes.append(f"{reading.name}: {amount} that are also in --eval-data were not used.")
         if not (pieces := set(encoder.pieces(documents)) - taken):
             continue
         taken |= pieces
         # The order depends on the text alone, so every command holds out the same passages whatever its seed.
-        digests, ordered = zip(*sorted((digest(piece), piece) for piece in pieces), strict=True)
-        fingerprint.update(b"".join(digests))
+        ordered = sorted(pieces, key=lambda piece: digest(piece.images if isinstance(piece, Scene) else piece))
+        fingerprint.update(b"".join(map(digest, ordered)))
         part = max(1, int(len(ordered) * HELD_OUT_SHARE)) if len(ordered) >= 3 else 0
         parts = iter(ordered)
         if not eval_data and (held_out := _set_aside(parts, part, encoder, eval_tokens)):
@@ -171,18 +185,15 @@ def divide(
     return corpus
 
 
-def spread(reading: Reading, encoder: Encoder, tokens: int) -> list[Sample]:
+def spread(reading: Reading, encoder: Encoder, tokens: int, notes: list[str] | None = None) -> list[Sample]:
     """Evenly spaced samples of one source, about `tokens` tokens in all."""
     plenty = max(40 * tokens, 2_000_000)  # characters; tokenizing more would only take time
-    stride = max(1, sum(map(length, reading.documents)) // plenty)
+    stride = max(1, sum(length(each) for each in reading.documents if not isinstance(each, Scene)) // plenty)
     samples = _usable(encoder.encode(reading.documents[::stride]), reading, encoder)
     wanted = min(len(samples), max(1, round(len(samples) * tokens / count_tokens(samples))))
+    if wanted < len(samples) and isinstance(reading.documents[0], Scene) and notes is not None:
+        notes.append(f"{reading.name}: {wanted:,} of {len(samples):,} samples were scored. --eval-samples sets that.")
     return [samples[index * len(samples) // wanted] for index in range(wanted)]
-
-
-def skipped(encoder: Encoder) -> list[str]:
-    note = f"{encoder.skipped} chats were skipped: they have no answer within --seq-len {encoder.length}."
-    return [note] if encoder.skipped else []
 
 
 def unique_name(name: str, taken: Iterable[str]) -> str:
@@ -195,10 +206,7 @@ def unique_name(name: str, taken: Iterable[str]) -> str:
 
 def _usable(samples: list[Sample], reading: Reading, encoder: Encoder) -> list[Sample]:
     if not samples:
-        raise ParedownError(
-            f"{reading.name} has nothing to predict: no text of two tokens, and no chat with an answer within "
-            f"--seq-len {encoder.length}. Raise --seq-len, or give other data."
-        )
+        raise ParedownError(encoder.nothing_in(reading.name))
     return samples
 
 
@@ -206,6 +214,8 @@ def _prompts(document: Document) -> list[Document]:
     """Those that it answers, or that it could be read as."""
     if isinstance(document, str):
         return [(("user", document.strip()),)]
+    if isinstance(document, Scene):
+        return []
     return [document[:turn] for turn, (role, _) in enumerate(document, 1) if role == "user"]
 
 

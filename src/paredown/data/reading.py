@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,13 @@ from typing import IO, Any
 
 from paredown.data.rows import to_document, to_prompt
 from paredown.data.samples import Document, length
+from paredown.data.scenes import Named, Scene
 from paredown.errors import ParedownError, first_line
 
 Rows = Iterator[tuple[str, Any]]  # where it stands, and the row
 
 _TEXT_PIECE = 2_000_000  # characters of a text file in one document
-_LOCAL_WINDOW, _HUB_WINDOW = 250_000_000, 20_000_000  # characters that are held at a time
+LOCAL_WINDOW, _HUB_WINDOW = 250_000_000, 20_000_000  # characters that are held at a time
 _OPEN_FILES = 128
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}")
 
@@ -37,33 +38,56 @@ def read(source: str, column: str | None, held_out: bool = False, prompts: bool 
     """The documents of one source. As `prompts`, each row and each line of a text file is a chat to be answered."""
     path = Path(source).expanduser()
     notes: list[str] = []
-    if path.exists():
+    if on_hub(source):
+        size, at_once, openers = _HUB_WINDOW, 1, [partial(hub_rows, source, held_out, notes)]
+    else:
         files = _files(path, notes)
-        size, openers = _LOCAL_WINDOW, [partial(_file_rows, file, prompts) for file in files]
+        size, openers = LOCAL_WINDOW, [partial(file_rows, file, prompts) for file in files]
         # A JSON array, or a row group of Parquet, is held whole while its file is open.
         held = [file.stat().st_size for file in files if {".json", ".parquet"} & {*map(str.lower, file.suffixes)}]
         at_once = max(1, min(_OPEN_FILES, size // (4 * max(held, default=0) + 1)))
-    elif _HUB_NAME.fullmatch(source) and _reader(path) is None and not path.parent.is_dir():
-        size, at_once, openers = _HUB_WINDOW, 1, [partial(_hub_rows, source, held_out, notes)]
-    else:
+
+    def documents(rows: Callable[[], Rows]) -> Iterator[Document]:
+        return ((to_prompt if prompts else to_document)(row, column, where) for where, row in rows())
+
+    return windowed(source, [partial(documents, rows) for rows in openers], size, at_once, notes, held_out or prompts)
+
+
+def on_hub(source: str) -> bool:
+    """Or else here. What can be neither is refused."""
+    path = Path(source).expanduser()
+    if not path.exists() and not (_HUB_NAME.fullmatch(source) and _reader(path) is None and not path.parent.is_dir()):
         raise ParedownError(f"The data {source} does not exist. Give a file, a folder or a hub data set (owner/name).")
+    return not path.exists()
+
+
+def windowed(
+    source: str,
+    files: Sequence[Callable[[], Iterator[Document]]],
+    size: int,
+    at_once: int,
+    notes: list[str],
+    first_only: bool,
+    tidy: Callable[[Iterable[Any]], list[Any]] = list,
+) -> Reading:
+    """`tidy` is given the documents of each window."""
 
     def windows() -> Iterator[list[Document]]:
-        convert = to_prompt if prompts else to_document
-        return _windows(((convert(row, column, where) for where, row in rows()) for rows in openers), size, at_once)
+        return _windows((documents() for documents in files), size, at_once)
 
     def later() -> Iterator[list[Document]]:
-        return ([*filter(None, window)] for window in itertools.islice(windows(), 1, None))
+        return (tidy(filter(None, window)) for window in itertools.islice(windows(), 1, None))
 
     rows = next(windows(), [])
     if not (documents := [*filter(None, rows)]):
-        raise ParedownError(f"The data {source} is empty. Give data with some text in it, or leave it out.")
+        raise ParedownError(f"The data {source} is empty. Give data with something in it, or leave it out.")
     name, characters = public_name(source), sum(map(length, documents))
     if len(rows) > len(documents):
         notes.append(f"{len(rows) - len(documents)} empty rows were skipped")
-    if characters >= size and (held_out or prompts):
-        notes.append(f"only the first {characters:,} characters were read")
-    return Reading(name, documents, [f"{name}: {note}." for note in notes], later if characters >= size else None)
+    if characters >= size and first_only:
+        amount = f"{len(documents):,} rows" if isinstance(documents[0], Scene) else f"{characters:,} characters"
+        notes.append(f"only the first {amount} were read")
+    return Reading(name, tidy(documents), [f"{name}: {n}." for n in notes], later if characters >= size else None)
 
 
 def _windows(files: Iterable[Iterator[Document]], size: int, at_once: int) -> Iterator[list[Document]]:
@@ -91,11 +115,16 @@ def public_name(source: str) -> str:
     return Path(os.path.normpath(path)).name if outside else source
 
 
+def visible_files(path: Path) -> list[Path]:
+    """The file itself, or all below a folder that are not hidden."""
+    if not path.is_dir():
+        return [path]
+    visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
+    return sorted(file for file in visible if file.is_file())
+
+
 def _files(path: Path, notes: list[str]) -> list[Path]:
-    found = [path]
-    if path.is_dir():
-        visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
-        found = sorted(file for file in visible if file.is_file())
+    found = visible_files(path)
     files = [file for file in found if _reader(file)]
     if not files:
         problem = "holds no data files" if path.is_dir() else "is not a known kind of data file"
@@ -109,8 +138,8 @@ def _reader(path: Path) -> Callable[[Path], Rows] | None:
     return _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def _file_rows(path: Path, by_line: bool) -> Rows:
-    reader = _reader(path)
+def file_rows(path: Path, by_line: bool = False, ending: str | None = None) -> Rows:
+    reader = _READERS[ending] if ending else _reader(path)
     assert reader
     try:
         yield from _text(path, by_line) if reader is _text else reader(path)
@@ -185,12 +214,26 @@ def _table(path: Path) -> Rows:
 def _parquet(path: Path) -> Rows:
     from pyarrow.parquet import ParquetFile
 
-    rows = (row for batch in ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
-    for number, row in enumerate(rows, 1):
+    file = ParquetFile(path)
+    features = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+    rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+    for number, row in enumerate(_naming_labels(rows, features), 1):
         yield f"{path}, row {number}", row
 
 
-def _hub_rows(source: str, held_out: bool, notes: list[str]) -> Rows:
+def _naming_labels(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
+    """`datasets` stores a label as a number, and the names of all classes apart."""
+    listed = {
+        column: tuple(names)
+        for column, kind in (features or {}).items()
+        if (names := kind.get("names") if isinstance(kind, dict) else getattr(kind, "names", None))
+    }
+    for row in rows:
+        known = {key: names for key, names in listed.items() if row.get(key) in range(len(names))}
+        yield row | {key: Named.of(row[key], names) for key, names in known.items()}
+
+
+def hub_rows(source: str, held_out: bool, notes: list[str]) -> Rows:
     import datasets
 
     name, config, chosen = [*source.split(":"), "", ""][:3]
@@ -202,7 +245,7 @@ def _hub_rows(source: str, held_out: bool, notes: list[str]) -> Rows:
             preferred = ("test", "validation", "dev") if held_out else ("train",)
             chosen = next(split for split in (*preferred, *splits) if split in splits)
             notes.append(f"the split {chosen!r} was read")
-        for number, row in enumerate(splits[chosen], 1):
+        for number, row in enumerate(_naming_labels(splits[chosen], getattr(splits[chosen], "features", None)), 1):
             yield f"{source}, row {number}", row
     except ParedownError:
         raise

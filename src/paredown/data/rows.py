@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paredown.data.samples import Chat, Document, Example, Whole
+from paredown.data.samples import Chat, Example, Whole
 from paredown.errors import ParedownError
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -20,7 +20,7 @@ _PAIRS = (
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
-def to_document(row: Any, column: str | None, where: str) -> Document:
+def to_document(row: Any, column: str | None, where: str) -> str | Chat:
     """An empty document stands for a row with nothing in it."""
     if not isinstance(row, Mapping):
         return _text_or_chat(row, where)
@@ -39,7 +39,7 @@ def to_prompt(row: Any, column: str | None, where: str) -> Chat:
     cells = {str(name).strip().lower(): value for name, value in row.items()} if isinstance(row, Mapping) else {}
     asked = next((prompt for prompt, _ in _PAIRS if prompt in cells), None)
     if asked and column is None and not cells.keys() & _CHATS:
-        document: Document = (
+        document: str | Chat = (
             _chat(cells[asked], where) if isinstance(cells[asked], list) else _question(cells, asked, where)
         )
     else:
@@ -50,7 +50,7 @@ def to_prompt(row: Any, column: str | None, where: str) -> Chat:
     return document[:last]
 
 
-def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | None, where: str) -> Document:
+def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | None, where: str) -> str | Chat:
     if column is not None:
         if column.strip().lower() not in cells:
             raise ParedownError(f"{where} has no column {column!r}. Its columns are: {_names(row)}.")
@@ -92,7 +92,7 @@ def _question(cells: Mapping[str, Any], prompt: str, where: str) -> Chat:
     return (("system", system), turn) if system else (turn,)
 
 
-def _text_or_chat(value: Any, where: str) -> Document:
+def _text_or_chat(value: Any, where: str) -> str | Chat:
     return _chat(value, where) if isinstance(value, list) else _text(value, where)
 
 

@@ -1,6 +1,7 @@
 """From documents to tokens, and which of those tokens a loss counts."""
 
 import hashlib
+import random
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from paredown.data.scenes import Scene
 from paredown.errors import ParedownError, first_line
 
 Chat = tuple[tuple[str, str], ...]  # (role, content)
-Document = str | Chat
+Document = str | Chat | Scene
 _PASSAGE = 8000  # characters: text is held out in pieces of this size, or larger for longer samples
 
 
@@ -44,6 +46,15 @@ class Sample:
     def targets(self) -> int:
         return sum(self.scored[1:])
 
+    @property
+    def content(self) -> bytes:
+        """All that tells it from another."""
+        return repr(self.ids).encode() + bytes(self.scored)
+
+    def varied(self, rng: random.Random, again: bool = True) -> "Sample":
+        """As it is learnt from this time. `again`: it may have been seen before. Only images vary."""
+        return self
+
 
 class Encoder:
     """Cuts documents into samples of at most `length` tokens, and counts the chats that it has to skip."""
@@ -59,6 +70,19 @@ class Encoder:
     def skipped(self) -> int:
         return len(self.unanswered)
 
+    @property
+    def notes(self) -> list[str]:
+        """On whatever it has left out."""
+        note = f"{self.skipped} chats were skipped: they have no answer within --seq-len {self.length}."
+        return [note] if self.skipped else []
+
+    def nothing_in(self, name: str) -> str:
+        """Why a source yields no sample."""
+        return (
+            f"{name} has nothing to predict: no text of two tokens, and no chat with an answer within "
+            f"--seq-len {self.length}. Raise --seq-len, or give other data."
+        )
+
     def pieces(self, documents: Sequence[Document]) -> Iterator[Document]:
         """Long texts in passages that end with a line or else a word; a small source in smaller ones."""
         size = min(_PASSAGE * max(1, self.length // 512), max(200, sum(map(length, documents)) // 20))
@@ -72,7 +96,7 @@ class Encoder:
             else:
                 yield document
 
-    def encode(self, documents: Iterable[Document]) -> list[Sample]:
+    def encode(self, documents: Iterable[Any]) -> list[Sample]:
         samples = []
         for document in documents:
             if isinstance(document, str):
@@ -87,7 +111,7 @@ class Encoder:
         """What counts of a sample that another tokenizer made."""
         return self.encode([scored_text(sample, tokenizer)])
 
-    def prompt(self, document: Document) -> list[int]:
+    def prompt(self, document: Any) -> list[int]:
         """What the model is given in order to continue a text, or to answer a chat."""
         if not isinstance(document, str):
             document = self._render(document, answer_next=True)
@@ -95,7 +119,7 @@ class Encoder:
                 return self._tokenize(document)["input_ids"]
         return self.start + self._tokenize(document)["input_ids"]
 
-    def continued(self, prompt: Document, text: str, ended: bool) -> list[Sample]:
+    def continued(self, prompt: Any, text: str, ended: bool) -> list[Sample]:
         """What another model has written after a prompt. An answer that was cut off gets no end token."""
         if isinstance(prompt, str):
             return self._windows(prompt + text)
@@ -156,7 +180,7 @@ class Encoder:
 
 
 def length(document: Document) -> int:
-    return len(document) if isinstance(document, str) else sum(len(content) for _, content in document)
+    return sum(len(content) for _, content in document) if isinstance(document, tuple) else len(document)
 
 
 def digest(content: object) -> bytes:
@@ -185,5 +209,5 @@ def describe(samples: Sequence[Sample]) -> dict[str, Any]:
     """What identifies the samples, without giving their text away."""
     hashed = hashlib.sha256()
     for sample in samples:
-        hashed.update(repr(sample.ids).encode() + bytes(sample.scored))
+        hashed.update(sample.content)
     return {"samples": len(samples), "tokens": count_tokens(samples), "fingerprint": hashed.hexdigest()[:16]}

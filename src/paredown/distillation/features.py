@@ -10,7 +10,7 @@ from torch.nn.functional import cosine_similarity, linear, one_hot
 from paredown.losses import exact_dtype
 from paredown.options import DistillOptions
 from paredown.plan import Plan
-from paredown.structure import Structure
+from paredown.structure import Part, Structure
 from paredown.taps import Site
 
 _PROJECTION_RATE = 0.1  # divided by the width: each of a row's values moves the output alike
@@ -27,17 +27,18 @@ class Pairing:
     projection: Tensor | None  # (the teacher's width, the student's) at the start; None if the streams are the same
 
 
-def pair(student: Structure, teacher: Structure, plan: Plan | None, seed: int) -> Pairing:
+def pair(whole: Structure, original: Structure, plan: Plan | None, seed: int, tower: int = 0) -> Pairing:
     """By the plan that made the student from the teacher, else evenly."""
-    depth, deeper = student.depth(student.tower), teacher.depth(teacher.tower)
+    student, teacher = _parts(whole, original, tower)
+    depth, deeper = student.depth, teacher.depth
     blocks = streams = [max(0, round((number + 1) * deeper / depth) - 1) for number in range(depth)]
     if plan:  # a block is repaired to stand in for the dropped ones that follow it
-        blocks = plan.kept_layers(teacher, teacher.tower)
+        blocks = plan.kept_layers(original, teacher.tower)
         streams = [following - 1 for following in (*blocks[1:], deeper)]
     heads = []
     for number, block in enumerate(blocks):
         ours, theirs = _heads(student, number), _heads(teacher, block)
-        if plan and (kept := plan.kept(teacher, "heads", teacher.tower, block)):
+        if plan and (kept := plan.kept(original, f"{teacher.tower.scope}heads", teacher.tower, block)):
             heads.append(one_hot(torch.tensor(kept), theirs).float())
         else:  # both sets of heads are laid along one line, and are paired as far as they overlap
             heads.append(torch.eye(theirs).repeat_interleave(ours, 0).view(ours, theirs, theirs).mean(1))
@@ -47,15 +48,21 @@ def pair(student: Structure, teacher: Structure, plan: Plan | None, seed: int) -
 class Matching(nn.Module):
     """Each loss is a mean over the blocks and a sum over the real tokens. The projections are trained, not exported."""
 
-    def __init__(self, student: Structure, teacher: Structure, pairing: Pairing, options: DistillOptions) -> None:
+    def __init__(
+        self, whole: Structure, original: Structure, pairing: Pairing, options: DistillOptions, tower: int = 0
+    ) -> None:
         super().__init__()
+        student, teacher = _parts(whole, original, tower)
+        self.tower, name = student.tower, f"{student.tower.name} " * (len(whole.family.towers) > 1)
         self.options, self.heads, self.learning_rate = options, pairing.heads, _PROJECTION_RATE / student.size("hidden")
         numbers = range(len(pairing.blocks))
         chosen = [(len(numbers) - 1) // 2] if options.hidden_loss == "hint" else numbers
         self.streams = [(_stream(student, n), _stream(teacher, pairing.streams[n])) for n in chosen]
         self.maps = [(_maps(student, n), _maps(teacher, pairing.blocks[n])) for n in numbers]
         self.streams, self.maps = self.streams * bool(options.hidden_weight), self.maps * bool(options.attention_weight)
-        self.terms = [f"hidden_{options.hidden_loss}"] * bool(self.streams) + ["attention"] * bool(self.maps)
+        self.terms = [f"{name}hidden_{options.hidden_loss}"] * bool(self.streams) + [f"{name}attention"] * bool(
+            self.maps
+        )
         self.ours, self.theirs = zip(*self.streams, *self.maps, strict=True)
         start = pairing.projection
         self.projections = nn.ParameterList([] if start is None else [start.clone() for _ in self.streams])
@@ -68,7 +75,7 @@ class Matching(nn.Module):
             hidden.append(loss(stream, theirs[other]))
         for (one, other), heads in zip(self.maps, self.heads, strict=False):
             attention.append(attention_kl(ours[one], theirs[other], heads))
-        weighted = ((self.options.hidden_weight, hidden), (self.options.attention_weight, attention))
+        weighted = ((self.options.hidden_weight or 0, hidden), (self.options.attention_weight, attention))
         sums = [weight * torch.stack(parts).mean(0)[real].sum() for weight, parts in weighted if parts]
         return dict(zip(self.terms, sums, strict=True))
 
@@ -100,13 +107,17 @@ def _projection(narrow: int, wide: int, plan: Plan | None, seed: int) -> Tensor 
     return torch.randn(wide, narrow, generator=torch.Generator().manual_seed(seed)) / narrow
 
 
-def _heads(structure: Structure, block: int) -> int:
-    return structure.size("heads", {**structure.shape, **(structure.uneven[block] if structure.uneven else {})})
+def _parts(student: Structure, teacher: Structure, tower: int) -> tuple[Part, Part]:
+    return student.part(student.family.towers[tower]), teacher.part(teacher.family.towers[tower])
 
 
-def _stream(structure: Structure, block: int) -> Site:
-    return Site(structure.tower.prefix(block)[:-1], "output")
+def _heads(part: Part, block: int) -> int:
+    return part.size("heads", part.own(part.whole.block_shape(part.tower, block)))
 
 
-def _maps(structure: Structure, block: int) -> Site:
-    return Site(structure.tower.prefix(block) + structure.tower.branch("attention").modules[0], "attention")
+def _stream(part: Part, block: int) -> Site:
+    return Site(part.tower.prefix(block)[:-1], "output")
+
+
+def _maps(part: Part, block: int) -> Site:
+    return Site(part.tower.prefix(block) + part.tower.branch("attention").modules[0], "attention")

@@ -36,6 +36,8 @@ class Lessons:
 
     def __iter__(self) -> Iterator[Lesson]:
         samples = self.corpus.endless(self.seed, self.own_share, self.seen, self.chosen)
+        views = random.Random(f"views {self.seed}")
+        samples = (sample and sample.varied(views) for sample in samples)
         rows = shuffled_rows(samples, self.width, random.Random(self.seed))
         count, joined = max(1, round(self.batch_tokens / self.width)), self.long_len // self.width
         long_rows = max(1, self.batch_tokens // max(1, self.long_len))

@@ -13,13 +13,14 @@ from paredown.data.decoding import complete, decode
 from paredown.distillation.features import Matching
 from paredown.distillation.steering import FULL_AT_LOSS, shifts
 from paredown.distillation.teacher import Teacher
-from paredown.losses import RowLoss, cross_entropy, divergence, output_loss
+from paredown.losses import RowLoss, cross_entropy, divergence, embedding_divergence, output_loss
 from paredown.options import DistillOptions, TrainOptions
 from paredown.taps import record
 from paredown.tasks import Batch
 from paredown.training.objective import Objective, Phase, adamw
 
 _LORA_SCALE = 10  # adapters start at zero and have few values, so they need larger steps
+_NEW_SCALE = 3  # so does a new head
 
 
 class Learning(Objective):
@@ -27,15 +28,16 @@ class Learning(Objective):
 
     def __init__(self, student: Any, source: Source, options: TrainOptions, learning_rate: float) -> None:
         super().__init__()
-        self.student, self.structure, self.task = student, source.structure, source.task
+        self.student, self.structure = student, source.structure
+        self.task: Any = source.task
         self.learning_rate, self.decay = learning_rate, options.weight_decay
-        self.name = "cross_entropy"
+        self.name, self.new, self.kinds = "cross_entropy", source.new, getattr(source.task, "kinds", 1)
         # With small batches, a pretrained model recovers far faster with little momentum.
         self.momentum = min(0.9, max(0.4, 1 - 0.6 * math.sqrt(1024 / int(options.batch_tokens or 1024))))
         self.momentum = 0.9 if source.fresh else self.momentum
 
     def blocks(self) -> Sequence[nn.Module]:
-        return self.structure.blocks(self.student, self.structure.tower)
+        return [block for tower in self.structure.family.towers for block in self.structure.blocks(self.student, tower)]
 
     def phases(self) -> list[Phase]:
         trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
@@ -43,7 +45,7 @@ class Learning(Objective):
         return [Phase("student", list(trained.values()), self.learning_rate, optimizer)]
 
     def rate_scale(self, name: str) -> float:
-        return _LORA_SCALE if ".lora_" in name else 1
+        return _LORA_SCALE if ".lora_" in name else _NEW_SCALE if name.removeprefix("student.") in self.new else 1
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"tokens": batch.tokens, self.name: int((batch.labels >= 0).sum())}
@@ -54,6 +56,8 @@ class Learning(Objective):
             return values.sum(), gradient
 
         features, head = self.task.features(self.student, batch), self.task.head(self.student)
+        if batch.embeds:
+            return {self.name: self.task.contrast(self.student, features, batch)}
         return {self.name: output_loss(features, head, lambda rows: partial(loss, rows))}
 
 
@@ -72,19 +76,21 @@ class Distillation(Learning):
         options: DistillOptions,
         learning_rate: float,
         teacher: Teacher,
-        matching: Matching | None = None,
+        *matchings: Matching,
     ) -> None:
         super().__init__(student, source, options, learning_rate)
-        self.options, self.teacher, self.matching, self.ends = options, teacher, matching, teacher.source.ends
-        heads = [each.structure.size("vocab" if self.task.generates else "labels") for each in (source, teacher.source)]
+        self.options, self.teacher, self.ends = options, teacher, teacher.source.ends
+        self.matchings: Any = nn.ModuleList(matchings)  # one for each tower
+        dim = next((dim for dim in ("labels", "vocab") if dim in source.structure.family.dims), "")
+        heads = [each.structure.size(dim) for each in (source, teacher.source)]
         self.classes = heads[0] if heads[0] == heads[1] else min(*heads, len(source.tokenizer))
         weights = {options.loss: options.soft_weight, "cross_entropy": options.hard_weight}
         self.terms = [name for name, weight in weights.items() if weight]  # on the predictions
-        self.name = " + ".join(self.terms + (matching.terms if matching else []))
+        self.name = " + ".join(self.terms + [term for matching in matchings for term in matching.terms])
 
     def rate_scale(self, name: str) -> float:
-        if self.matching and name.startswith("matching."):
-            return self.matching.learning_rate / self.learning_rate
+        if name.startswith("matchings."):
+            return self.matchings[int(name.split(".")[1])].learning_rate / self.learning_rate
         return super().rate_scale(name)
 
     def before_training(self, loss: float) -> None:
@@ -93,18 +99,18 @@ class Distillation(Learning):
         self.memory["steering"] = round(self.options.anti_loop * damage, 2)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        features = self.matching.terms if self.matching else []
-        return dict.fromkeys(self.terms, len(batch.labels)) | dict.fromkeys(("tokens", *features), batch.tokens)
+        features = {term: batch.within(each.tower).tokens for each in self.matchings for term in each.terms}
+        return dict.fromkeys(self.terms, len(batch.labels)) | {"tokens": batch.tokens} | features
 
     def forward(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
-        if self.matching is None or (phase is None and self.terms):
+        if not self.matchings or (phase is None and self.terms):
             taught = self.teacher.features(batch, again=phase is None)
             return self._on_predictions(self.task.features(self.student, batch), taught, batch, phase)
-        with torch.no_grad(), record(self.teacher.model, *self.matching.theirs) as theirs:
+        with torch.no_grad(), record(self.teacher.model, *(s for m in self.matchings for s in m.theirs)) as theirs:
             taught = self.task.features(self.teacher.model, batch)
-        with record(self.student, *self.matching.ours) as ours:
+        with record(self.student, *(site for each in self.matchings for site in each.ours)) as ours:
             features = self.task.features(self.student, batch)
-        losses = self.matching(ours, theirs, batch.real)
+        losses = {k: v for m in self.matchings for k, v in m(ours, theirs, batch.within(m.tower).real).items()}
         if self.terms:
             return self._on_predictions(features, taught, batch, phase) | losses
         # A sharded block is gathered for the backward pass only when a gradient reaches its output.
@@ -118,6 +124,16 @@ class Distillation(Learning):
 
     def _on_predictions(self, features: Tensor, taught: Tensor, batch: Batch, phase: str | None) -> dict[str, Tensor]:
         options, steering = self.options, self.memory.get("steering") if phase else None
+        if batch.embeds:
+            soft = (
+                [options.soft_weight * embedding_divergence(features, taught) @ batch.row_weights]
+                if options.soft_weight
+                else []
+            )
+            hard = (
+                [options.hard_weight * self.task.contrast(self.student, features, batch)] if options.hard_weight else []
+            )
+            return dict(zip(self.terms, soft + hard, strict=True))
         steer = shifts(batch.samples, self.ends, steering) if steering else None
         temperature = options.temperature if phase else 1
 

@@ -86,6 +86,7 @@ class Recovery:
     setup: Setup
     folder: Path  # for its files
     cache: Cache | None = None
+    learner: Callable[[Any, Source, TrainOptions, float], Learning] = Learning  # the objective, if there is no teacher
 
     def run(
         self,
@@ -117,6 +118,8 @@ class Recovery:
 
     def _writing_rows(self) -> int:
         """For the student's attempts, whose keys and values get half of the memory that training leaves."""
+        if not self.student.task.generates:
+            return 0
         each = self.student.structure.cache_values(1) * self.hardware.dtype.itemsize
         return most_rows(each, (self.hardware.memory() - self.setup.memory) // 2, self.hardware)
 
@@ -127,18 +130,17 @@ class Recovery:
         self._tune(stack, student, model, width)
         save_memory(student, model, self.setup)
         if not (self.teacher and isinstance(options, DistillOptions)):
-            return Learning(model, student, options, rate)
+            return self.learner(model, student, options, rate)
         teacher = stack.enter_context(
             teaching(self.teacher, self.hardware, self.setup.paged_teacher, self.folder, self.cache)
         )
         if not self.setup.paged_teacher:
             share_frozen(model, teacher.model)
         self._tune(stack, self.teacher, teacher.model, width)
-        matching = None
-        if options.matches_features:
-            structures = student.structure, self.teacher.structure
-            matching = Matching(*structures, pair(*structures, self.plan, options.seed), options)
-        return Distillation(model, student, options, rate, teacher, matching)
+        structures = student.structure, self.teacher.structure
+        towers = range(len(student.structure.family.towers) * options.matches_features)
+        matchings = (Matching(*structures, pair(*structures, self.plan, options.seed, n), options, n) for n in towers)
+        return Distillation(model, student, options, rate, teacher, *matchings)
 
     def _tune(self, stack: ExitStack, source: Source, model: Any, width: int) -> None:
         if isinstance(self.options, DistillOptions) and self.options.attention_weight:

@@ -57,14 +57,17 @@ def choose_setup(
     options: TrainOptions,
     hardware: Hardware,
     length: int,
+    coupled: bool = False,
 ) -> Setup:
-    """For a student that has any of the `shapes`, or else its own."""
+    """For a student that has any of the `shapes`, or else its own. If its loss is `coupled`, a step is one pass."""
     if student.fresh and (options.lora or options.train_embeddings == "off"):
         raise ParedownError(
             f"{student.name} has random weights, so all must be trained. Leave out --lora and --train-embeddings."
         )
     needs = _Needs(student.structure, shapes, teacher.structure if teacher else None, options, hardware, length)
-    setups = [needs.measured(setup) for setup in _ways(student, teacher is not None, options, hardware, length)]
+    ways = _ways(student, teacher is not None, options, hardware, length)
+    whole = {"pass_tokens": int(options.batch_tokens or 0) // hardware.team.size + length} if coupled else {}
+    setups = [needs.measured(replace(setup, **whole)) for setup in ways]  # type: ignore[arg-type]
     total, ram = hardware.memory(), psutil.virtual_memory().total
     setups = [setup for setup in setups if not setup.offload or (_STATE + 4) * setup.trained < 0.7 * ram]
     if fitting := next((setup for setup in setups if setup.memory <= _USABLE * total), None):
@@ -90,7 +93,7 @@ def _ways(student: Source, taught: bool, options: TrainOptions, hardware: Hardwa
     states = [(shard, False) for shard in shards] + [(False, True)] * offloads
     ranks = [options.lora or 0] if student.fresh or options.lora is not None else [0, *_RANKS]
     checkpointings = {"on": [True], "off": [False], "auto": [False, True]}[options.activation_checkpointing]
-    pagings = [False, True] if taught and not features else [False]
+    pagings = [False, True] if taught and not (features or student.task.sees) else [False]
     passes = list(dict.fromkeys(max(hardware.pass_tokens >> halved, length) for halved in range(5)))
     for rank, trains_all, (shard, offload), sizes, checkpointing, paged in itertools.product(
         ranks, [True] if student.fresh else embeddings, states, (passes[:3], passes[3:]), checkpointings, pagings
@@ -105,8 +108,8 @@ def _long_lens(student: Source, options: TrainOptions, hardware: Hardware, lengt
             f"--long-len {options.long_len} does not suit {student.name}. It is for language models, and must be "
             f"between twice --seq-len ({length}) and the context ({hardware.context})."
         )
-    if options.long_len is not None:
-        return [options.long_len]
+    if options.long_len is not None or student.task.sees:
+        return [options.long_len or 0]
     quadratic = isinstance(options, DistillOptions) and options.attention_weight
     longest = min(hardware.context, _LONG_LEN[hardware.is_cpu]) * (hardware.context >= _LONG_CONTEXT and not quadratic)
     return [size for size in (longest, longest // 2, longest // 4) if size >= 2 * length] or [0]
@@ -125,11 +128,13 @@ class _Needs:
         self.student, self.teacher, self.hardware, self.length = student, teacher, hardware, length
         self.distilling = options if isinstance(options, DistillOptions) else None
         # The vocabulary is trimmed only after training.
-        parts = [student.parts({**shape, "vocab_size": student.size("vocab")}) for shape in shapes] or [student.parts()]
+        parts = [student.parts({f: shape[f] for f in shape if f != "vocab_size"}) for shape in shapes] or [
+            student.parts()
+        ]
         self.count = max(sum(part.values()) for part in parts)
-        self.body = max(sum(part.values()) - part["embeddings"] for part in parts)
-        self.hidden, self.mlp, self.heads = (student.size(dim) for dim in ("hidden", "mlp", "heads"))
-        self.depth = max((shape[student.tower.depth] for shape in shapes), default=student.depth(student.tower))
+        self.body = max(sum(part.values()) - part.get("embeddings", 0) for part in parts)
+        self.hidden, self.mlp, self.heads = (student.part().size(dim) for dim in ("hidden", "mlp", "heads"))
+        self.depth = max(shape[tower.depth] for shape in shapes or [student.shape] for tower in student.family.towers)
         self.paged, self.whole = (teacher.largest_group(), teacher.count()) if teacher else (0, 0)
 
     def measured(self, setup: Setup) -> Setup:
@@ -152,7 +157,7 @@ class _Needs:
             block += self.heads * length * (4 + 2 * size)
         each = self.depth * self.hidden * size + 3 * block if checkpointing else self.depth * block
         if options and self.teacher and options.hidden_weight:
-            each += self.depth * self.teacher.size("hidden") * (2 * size + 8)
+            each += self.depth * self.teacher.part().size("hidden") * (2 * size + 8)
         if options and options.attention_weight:
             each += self.depth * self.heads * length * (20 + 2 * size)
         return tokens * each

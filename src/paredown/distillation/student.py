@@ -26,7 +26,7 @@ _LORA_ALPHA = 32  # with this fixed, the best rate hardly depends on the rank
 def default_rate(source: Source) -> float:
     structure = source.structure
     if source.fresh:
-        return float(f"{min(_MOST_FRESH_RATE, _FRESH_RATE / structure.size('hidden')):.2g}")
+        return float(f"{min(_MOST_FRESH_RATE, _FRESH_RATE / structure.part().size('hidden')):.2g}")
     matrices = (source.read([name])[name] for name in _matrices(source))
     sizes = [torch.linalg.vector_norm(each, dtype=torch.float32) / math.sqrt(each.numel()) for each in matrices]
     return float(f"{_RATE_PER_WEIGHT * torch.stack(sizes).median().item():.2g}")
@@ -37,14 +37,16 @@ def working_copy(source: Source, setup: Setup, seed: int) -> Any:
     structure = source.structure
     model = skeleton(structure.kind, structure.config)
     fill(model, {name: tensor for group in structure.groups() for name, tensor in source.read(group).items()})
+    for parameter in model.parameters():  # torch cannot shard a scalar, such as CLIP's temperature
+        parameter.data = torch.atleast_1d(parameter.data)
     if setup.lora:
         _add_adapters(model, _matrices(source), setup.lora, seed)
     for name, parameter in model.named_parameters():
         weight = structure.weights.get(name.replace(".base_layer.", "."))
-        if weight and weight.dims & {"vocab", "labels"}:
+        if weight and weight.dims & ({"vocab"} if source.task.sees else {"vocab", "labels"}):
             parameter.requires_grad_(setup.embeddings)
         else:  # adapters, gains and biases are always trained
-            parameter.requires_grad_(not (setup.lora and weight and parameter.ndim > 1))
+            parameter.requires_grad_(not (setup.lora and weight and parameter.ndim > 1) or name in source.new)
     return model
 
 
@@ -71,20 +73,23 @@ def save_memory(source: Source, model: Any, setup: Setup) -> None:
         with lean_backward():
             return forward(stream, *args, **kwargs)
 
-    for block in source.structure.blocks(model, source.structure.tower):
-        block.forward = partial(run, block.forward)
+    for tower in source.structure.family.towers:
+        for block in source.structure.blocks(model, tower):
+            block.forward = partial(run, block.forward)
 
 
 def compile_blocks(source: Source, model: Any, width: int) -> None:
     """All blocks share one graph. Only rows of the usual width take it: each further shape would compile anew."""
 
-    def run(plain: Callable[..., Any], compiled: Callable[..., Any], stream: Tensor, *args: Any, **kwargs: Any) -> Any:
-        usual = padded(stream.shape[1]) == padded(width) and (torch.is_grad_enabled() or not trained)
+    def run(plain: Any, compiled: Any, length: int, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+        usual = padded(stream.shape[1]) == padded(length) and (torch.is_grad_enabled() or not trained)
         return (compiled if usual else plain)(stream, *args, **kwargs)
 
     trained = any(parameter.requires_grad for parameter in model.parameters())
-    for block in source.structure.blocks(model, source.structure.tower):
-        block.forward = partial(run, block.forward, torch.compile(block.forward))
+    for tower in source.structure.family.towers:
+        length = tower.tokens(source.structure.config) if tower.tokens else width
+        for block in source.structure.blocks(model, tower):
+            block.forward = partial(run, block.forward, torch.compile(block.forward), length)
 
 
 @torch.no_grad()
@@ -96,14 +101,18 @@ def finished_tensors(source: Source, model: Any) -> Iterator[dict[str, Tensor]]:
             path, _, leaf = name.rpartition(".")
             module = model.get_submodule(path)
             if (parameter := getattr(module, leaf)).requires_grad:
-                tensors[name] = whole(parameter.detach()).to(stored)
+                tensors[name] = whole(parameter.detach()).to(stored).view_as(stored)
             elif hasattr(module, "get_delta_weight"):
                 tensors[name] = (whole(module.get_delta_weight("default")).cpu() + stored).to(stored)
         yield tensors
 
 
 def _matrices(source: Source) -> list[str]:
-    return [name for name, weight in source.structure.weights.items() if weight.tower and len(weight.axes) == 2]
+    """The pretrained ones in its blocks."""
+    weights = source.structure.weights
+    return [
+        name for name, weight in weights.items() if weight.tower and len(weight.axes) == 2 and name not in source.new
+    ]
 
 
 def _add_adapters(model: Any, matrices: list[str], rank: int, seed: int) -> None:

@@ -51,15 +51,15 @@ class Teacher:
     def features(self, batch: Batch, again: bool = False) -> Tensor:
         """`again`: this very batch will be asked for more than once."""
         if (features := self.kept.get(id(batch))) is None:
-            features = self._features(batch).to(batch.real.device)
+            features = self._features(batch)
         if again:
-            self.kept[id(batch)] = features
-        return features
+            self.kept[id(batch)] = features.cpu()
+        return features.to(batch.real.device)
 
     def _features(self, batch: Batch) -> Tensor:
         computed = self.ready.pop(id(batch), None)
         stored = [self.cache.get(sample) if self.cache else None for sample in batch.samples]
-        if len(found := [part for part in stored if part is not None]) == len(stored):
+        if self.cache and len(found := [part for part in stored if part is not None]) == len(stored):
             self.cached_tokens += batch.tokens
             return torch.cat(found)
         computed = self.task.features(self.model, batch) if computed is None else computed
@@ -98,7 +98,8 @@ class Teacher:
     def own_loss(self, batches: Sequence[Batch]) -> float | None:
         """On batches that will be asked for again. None if they have no labels."""
         self.prepare(batches)
-        losses = [self._losses(batch, self.features(batch, again=True))[batch.labels >= 0] for batch in batches]
+        taught = [(batch, self.features(batch, again=True)) for batch in batches]
+        losses = [self._losses(batch, features)[batch.labels >= 0] for batch, features in taught if not batch.embeds]
         return torch.cat(losses).mean().item() if any(map(len, losses)) else None
 
     def _sample_losses(self, batch: Batch) -> Iterator[tuple[Sample, float]]:

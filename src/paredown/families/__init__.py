@@ -2,8 +2,11 @@
 
 from paredown.errors import ParedownError
 from paredown.families.bert import BERT, DISTILBERT
+from paredown.families.blip import BLIP_CAPTIONS, BLIP_PAIR, BLIP_QUESTIONS, BLIP_RETRIEVAL
+from paredown.families.clip import CLIP, SIGLIP
 from paredown.families.decoders import GEMMA, GLM, GLM4, LLAMA, MISTRAL, PHI3, QWEN2, QWEN3
 from paredown.families.gpt2 import GPT2
+from paredown.families.vit import DEIT, DEIT_WITH_TEACHER, SEGMENTER, VIT
 from paredown.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -22,7 +25,27 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def family_of(model_type: str | None, name: str) -> Family:
+# Those that read images, by model type and class. A config that names no class is taken for the first.
+IMAGE_FAMILIES: dict[str, dict[str | None, Family]] = {
+    model_type: {family.kind: family for family in families}
+    for model_type, families in {
+        "vit": [VIT],
+        "deit": [DEIT, DEIT_WITH_TEACHER],
+        "clip": [CLIP],
+        "siglip": [SIGLIP],
+        "blip": [BLIP_CAPTIONS, BLIP_QUESTIONS, BLIP_RETRIEVAL],
+        "paredown_blip_pair": [BLIP_PAIR],
+        "paredown_segmenter": [SEGMENTER],
+    }.items()
+}
+
+
+def family_of(model_type: str | None, name: str, kind: str | None = None) -> Family:
+    """`kind` is the name of the model's class."""
+    if kinds := IMAGE_FAMILIES.get(model_type or ""):
+        if kind and kind not in kinds:
+            raise ParedownError(f"{name} is a {kind}. Of its family, paredown supports {', '.join(map(str, kinds))}.")
+        return kinds[kind or next(iter(kinds))]
     if model_type == "gemma3":
         raise ParedownError(
             f"{name} is a Gemma 3 with a vision tower, which paredown does not support yet. "
@@ -31,6 +54,6 @@ def family_of(model_type: str | None, name: str) -> Family:
     if model_type not in FAMILIES:
         raise ParedownError(
             f"{name} has the model type {model_type!r}, which paredown does not support. "
-            f"Supported families: {', '.join(FAMILIES)}."
+            f"Supported families: {', '.join([*FAMILIES, *IMAGE_FAMILIES])}."
         )
     return FAMILIES[model_type]

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from paredown.families.common import CLASSIC_DIMS, HEADS_FILL_STREAM, linear, norms
+from paredown.families.common import CLASSIC_DIMS, HEADS_FILL_STREAM, LABELS, linear, norms
 from paredown.family import Branch, Dim, Family, Tower
 
 _DIMS = CLASSIC_DIMS | {
     "pooled": CLASSIC_DIMS["hidden"],
-    "labels": Dim("num_labels", "classes that the model tells apart", key=None),
+    "labels": LABELS,
 }
 
 

@@ -11,7 +11,7 @@ from paredown.assembly import fill
 from paredown.family import Shape
 from paredown.hardware import Hardware
 from paredown.plan import Plan
-from paredown.structure import Structure
+from paredown.structure import Part
 from paredown.surgery import cut
 
 
@@ -20,16 +20,16 @@ class Draft:
 
     def __init__(
         self,
-        structure: Structure,
+        part: Part,
         number: int,
         tensors: dict[str, Tensor],
         hardware: Hardware,
         templates: Callable[[Shape], list[nn.Module]],
     ) -> None:
         """`templates` gives all the blocks of a model of some shape, on the meta device."""
-        self.structure, self.number, self.tensors = structure, number, tensors
+        self.part, self.number, self.tensors = part, number, tensors
         self.hardware, self.templates = hardware, templates
-        self.prefix, self.shape = structure.tower.prefix(number), dict(structure.shape)
+        self.prefix, self.shape = part.tower.prefix(number), dict(part.shape)
 
     def __getitem__(self, local: str) -> Tensor:
         return self.tensors[self.prefix + local].to(self.hardware.device, torch.float32)
@@ -53,7 +53,7 @@ class Draft:
         self.store({f"{linear}.weight": self._oriented(linear, matrix)})
 
     def cut(self, plan: Plan, sizes: Shape) -> None:
-        self.tensors = cut(self.structure, plan, self.tensors)
+        self.tensors = cut(self.part.whole, plan, self.tensors)
         self.shape = {**self.shape, **sizes}
 
     def module(self) -> Any:
@@ -68,5 +68,5 @@ class Draft:
         return block
 
     def _oriented(self, linear: str, weight: Tensor) -> Tensor:
-        module = self.templates(self.structure.shape)[self.number].get_submodule(linear)
+        module = self.templates(self.part.shape)[self.number].get_submodule(linear)
         return weight if isinstance(module, nn.Linear) else weight.T

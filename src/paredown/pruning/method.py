@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,15 +20,20 @@ from paredown.pruning import speed
 from paredown.pruning.operation import Operation
 from paredown.pruning.repair import Care, Patient
 from paredown.pruning.search import Design, Search
-from paredown.pruning.shapes import HIDDEN, LAYERS, MLP, Candidate, Shapes, describe
+from paredown.pruning.shapes import Candidate, Shapes, size_of
 from paredown.pruning.survey import Survey
+from paredown.pruning.towers import HEADS, HIDDEN, MLP
 from paredown.pruning.width import Axes
 from paredown.shelf import Shelf
-from paredown.sizes import format_layers, parse_size
+from paredown.sizes import format_layers
 from paredown.structure import Structure
+from paredown.tasks import Batch
+from paredown.tasks.images import Shot
 
+MOST_HELD_OUT = 8192  # tokens
 _TRIALS = 3
 _TRIALS_FROM = 20  # calibration tokens for each neuron; with fewer, trials would cost more than the repair itself
+_MUCH_BETTER = 0.75  # an uneven shape's estimate, as a share of the stock shape's
 _SPEED_ALLOWANCE = 2.0  # times the least estimated damage, which a faster shape may do
 
 
@@ -44,12 +49,17 @@ class Effort:
 
     @classmethod
     def of(cls, samples: Sequence[Sample], structure: Structure, options: PruneOptions) -> "Effort":
-        tokens, neurons, fast = count_tokens(samples), structure.size("mlp"), options.effort == "fast"
+        tokens, neurons, fast = count_tokens(samples), structure.part().size("mlp"), options.effort == "fast"
         each = tokens / sum(sample.targets for sample in samples)  # a classifier makes one prediction for a whole text
         survey = min(max(512 if fast else 1024, tokens // 20, min(256 * each, tokens // 4)), 32_768)
-        held_out = min(max(256, tokens // 48, min(64 * each, tokens // 8)), 8192)
+        held_out = min(max(256, tokens // 48, min(64 * each, tokens // 8)), MOST_HELD_OUT)
         care = Care.NONE if options.no_repair else Care.MLP if fast else Care.POLISH
-        if fast or not {"on": True, "off": False, "auto": tokens >= _TRIALS_FROM * neurons}[options.trials]:
+        if images := isinstance(samples[0], Shot):  # their survey allows for repair, and few images make a poor trial
+            survey = min(max(tokens // 16, 32 * each), tokens // 2, 65_536)
+        if (
+            fast
+            or not {"on": True, "off": False, "auto": tokens >= _TRIALS_FROM * neurons and not images}[options.trials]
+        ):
             return cls(int(survey), 0 if fast else max(1024, tokens // 16), 1, int(held_out), care)
         return cls(int(survey), max(2 * neurons, tokens // 32), _TRIALS, int(held_out), care)
 
@@ -62,7 +72,12 @@ class Pruning:
     ) -> None:
         self.source, self.model, self.options, self.hardware = source, model, options, hardware
         self.structure, self.task, self.shelf, self.progress = source.structure, source.task, shelf, progress
+        self.towers, self.depth = (
+            self.structure.family.towers,
+            sum(map(self.structure.depth, self.structure.family.towers)),
+        )
         self.trials: list[dict[str, Any]] = []
+        self.notes: list[str] = []
 
     @torch.no_grad()
     def run(
@@ -72,56 +87,69 @@ class Pruning:
         samples: Sequence[Sample],
         write: Callable[[dict[str, Tensor]], None],
     ) -> Plan:
-        structure, options, depth = self.structure, self.options, self.structure.depth(self.structure.tower)
-        self.effort = effort = Effort.of(samples, structure, options)
-        self.held_out = take(samples[: len(samples) // 2], effort.held_out)
+        self.shapes, self.effort = shapes, Effort.of(samples, self.structure, self.options)
+        self.held_out = take(samples[: len(samples) // 2], self.effort.held_out)
         samples = samples[len(self.held_out) :]
-        narrows = any(candidate.shape[HIDDEN] < structure.size("hidden") for candidate in candidates)
-        with self.progress.stage("Scoring", 4 * depth) as advance:
+        self._survey(take(samples, self.effort.survey), candidates)
+        design, width = self._choose(candidates, take(samples, self.effort.trial), samples[0])
+        self._say(design, width)
+        if self.options.keep and not self.options.uneven and all(costs.repaired for costs in self.costs.values()):
+            self._weigh_uneven(design)
+        plan, repairs, outer = Plan(), self.options.repair, self.structure.names()
+        with self.progress.stage("Pruning and repairing" if repairs else "Pruning", self.depth) as advance:
+            batches = self._batches(samples, self.held_out) if repairs else self._batches([], [])
+            for operation in self._operations(batches, design, width, self.effort.care):
+                tower = operation.tower
+                own = [name for name in outer if tower is self.towers[-1] or name.startswith(f"{tower.pool}.")]
+                outer = [name for name in outer if name not in own]
+                for tensors in operation.tensors(own, design.candidate.shape[tower.config + MLP], advance):
+                    write(tensors)
+                    del tensors
+                plan |= operation.plan
+        return plan
+
+    def _survey(self, samples: Sequence[Sample], candidates: Sequence[Candidate]) -> None:
+        structure, options = self.structure, self.options
+        narrows = structure.family.narrows and any(c.shape[HIDDEN] < structure.size("hidden") for c in candidates)
+        self.patients: dict[str, Patient] = {}
+        with self.progress.stage("Scoring", 4 * self.depth) as advance:
             # A backward pass holds all of a block's activations.
             batches = self.task.batches(
-                take(samples, effort.survey), replace(self.hardware, pass_tokens=min(self.hardware.pass_tokens, 4096))
+                samples, replace(self.hardware, pass_tokens=min(self.hardware.pass_tokens, 4096))
             )
-            survey = Survey(
-                structure, Calibration(self.task, structure.tower, batches, self.shelf), options.method, narrows
-            )
-            survey.gather(self.model, options.seed, advance)
+            for tower in self.towers:
+                part, streams = (
+                    structure.part(tower),
+                    Calibration(self.task, tower, batches, self.shelf, 0, self.towers),
+                )
+                survey = Survey(part, streams, options.method, narrows).gather(self.model, options.seed, advance)
+                self.patients[tower.name] = Patient(
+                    self.model, part, self.source.read, self.hardware, survey, options.seed
+                )
             self.axes = Axes(survey) if narrows else None
-        self.patient = Patient(self.model, structure, self.source.read, self.hardware, survey, options.seed)
-        design, width = self._choose(shapes, candidates, take(samples, effort.trial))
-        self._say(design, width)
-        with self.progress.stage("Pruning and repairing" if options.repair else "Pruning", depth) as advance:
-            streams = self._streams(samples, self.held_out) if options.repair else self._streams([], [])
-            operation = Operation(self.patient, streams, design.blocks, width, effort.care)
-            for tensors in operation.tensors(advance):
-                write(tensors)
-                del tensors
-        return operation.plan
 
     def _choose(
-        self, shapes: Shapes, candidates: Sequence[Candidate], samples: Sequence[Sample]
+        self, candidates: Sequence[Candidate], samples: Sequence[Sample], some: Sample
     ) -> tuple[Design, Plan | None]:
-        options, survey = self.options, self.patient.survey
-        search = Search(shapes, candidates, survey.costs, self.axes)
+        options, surveys = self.options, {name: patient.survey for name, patient in self.patients.items()}
+        self.costs = {name: survey.costs for name, survey in surveys.items()}
+        search = Search(self.shapes, candidates, self.costs, self.axes)
         designs = search.finalists(self.effort.finalists)
         if options.prefer == "speed":
             designs = [d for d in search.by_depth() if d.estimate <= _SPEED_ALLOWANCE * designs[0].estimate] or designs
-            times = speed.seconds(self.structure, self.task, [d.candidate.shape for d in designs], self.hardware)
+            times = speed.seconds(self.structure, self.task, [d.candidate.shape for d in designs], self.hardware, some)
             designs = [designs[times.index(min(times))]]
-        if survey.scores is not survey.costs:
-            designs = [search.rescored(design, survey.scores.layers) for design in designs]
+        if any(survey.scores is not survey.costs for survey in surveys.values()):
+            designs = [search.rescored(design, {n: s.scores for n, s in surveys.items()}) for design in designs]
         if options.uneven:
-            size = options.keep and parse_size(options.keep).parameters(
-                self.structure.count(), self.source.dtype.itemsize
-            )
-            designs = [search.uneven(design, int(size or design.candidate.parameters)) for design in designs]
+            designs = [search.uneven(design, self._size(design)) for design in designs]
         widths = [self._widths(design) for design in designs]
         entries = [(design, ways[0]) for design, ways in zip(designs, widths, strict=True)]
         if len(entries) == 1 < len(candidates) and options.prefer == "quality":
             self.progress.say(f"The best of {len(candidates)} shapes is chosen by its estimate, without trials")
         if not (samples and self.held_out) or len(entries) == len(widths[0]) == 1:
             return entries[0]
-        with self.progress.stage("Trying shapes", (len(entries) + 1) * self.structure.shape[LAYERS]) as advance:
+        with self.progress.stage("Trying shapes", (len(entries) + 1) * self.depth) as advance:
             results = [self._try(*entry, samples, advance) for entry in entries]
             winner = results.index(min(results))
             for width in widths[winner][1:]:
@@ -129,53 +157,87 @@ class Pruning:
                 results.append(self._try(designs[winner], width, samples, advance))
         return entries[results.index(min(results))]
 
+    def _weigh_uneven(self, stock: Design) -> None:
+        """Most models of images cannot lose heads in a stock shape, and their layers differ much in what they need."""
+        shapes = Shapes(self.structure, replace(self.options, uneven=True))
+        search = Search(shapes, shapes.candidates(self.source.dtype.itemsize), self.costs, None)
+        (design,) = search.finalists(1)
+        if (uneven := search.uneven(design, self._size(design)).estimate) < _MUCH_BETTER * stock.estimate:
+            self.notes.append(
+                f"By estimate, --uneven would lose {1 - uneven / stock.estimate:.0%} less at this size. Only "
+                "paredown.load can open such a model."
+            )
+
+    def _size(self, design: Design) -> int:
+        sized = self.options.keep is not None
+        return (
+            size_of(self.structure, self.options, self.source.dtype.itemsize) if sized else design.candidate.parameters
+        )
+
     def _widths(self, design: Design) -> list[Plan | None]:
         """The ways to narrow the stream for this design, the likelier first."""
-        size, survey = design.candidate.shape[HIDDEN], self.patient.survey
-        if self.axes is None or size == self.structure.size("hidden"):
+        if self.axes is None or (size := design.candidate.shape[HIDDEN]) == self.structure.size("hidden"):
             return [None]
         if self.options.method != "obs" or not self.options.repair:
-            return [Plan(indices={"hidden": sorted(survey.scores.hidden.topk(size).indices.tolist())})]
+            return [Plan(indices={"hidden": sorted(self.axes.survey.scores.hidden.topk(size).indices.tolist())})]
         return [*[self.axes.rotation(size)] * self.structure.family.rotates, self.axes.channels(size)]
 
     def _try(
         self, design: Design, width: Plan | None, samples: Sequence[Sample], advance: Advance = unwatched
     ) -> float:
-        """The KL divergence from the original on the held-out samples, after a quick repair."""
-        streams = self._streams(samples if self.options.repair else [], self.held_out)
+        """The KL divergence from the original on the held-out samples, after a quick repair. That of towers adds up."""
+        batches, kl = self._batches(samples if self.options.repair else [], self.held_out), 0.0
         care = min(self.effort.care, Care.MLP)
         if self.effort.finalists == 1:  # only the way to narrow the stream is in question
             care, whole = min(care, Care.ATTENTION), design.candidate.shape | {MLP: self.structure.size("mlp")}
-            design = Design(
-                replace(design.candidate, shape=whole), dict.fromkeys(design.blocks, whole), design.estimate
-            )
-        operation = Operation(self.patient, streams, design.blocks, width, care)
-        deque(operation.blocks(advance), maxlen=0)
-        (kl,) = operation.divergences([1.0])
-        streams.discard("original", "middle", "pruned")
+            blocks = {name: dict.fromkeys(kept, whole) for name, kept in design.blocks.items()}
+            design = Design(replace(design.candidate, shape=whole), blocks, design.estimate)
+        for operation in self._operations(batches, design, width, care):
+            deque(operation.blocks(advance), maxlen=0)
+            kl += operation.divergences([1.0])[0]
         if not math.isfinite(kl):
             return math.inf
-        shape = design.candidate.shape
-        self.trials.append(
-            {"shape": shape, "rotated": bool(width and width.bases), "estimate": design.estimate, "kl": kl}
-        )
+        trial = {"shape": design.candidate.shape, "rotated": bool(width and width.bases), "estimate": design.estimate}
+        self.trials.append(trial | {"kl": kl})
         self.progress.say(f"  KL {kl:.3f} with {self._describe(design, width)}")
         return kl
 
-    def _streams(self, learning: Sequence[Sample], held_out: Sequence[Sample]) -> Calibration:
+    def _batches(self, learning: Sequence[Sample], held_out: Sequence[Sample]) -> tuple[list[Batch], int]:
+        """All of them, and how many are held out."""
         batches, checks = (self.task.batches(samples, self.hardware) for samples in (learning, held_out))
-        return Calibration(self.task, self.structure.tower, batches + checks, self.shelf, len(checks))
+        return batches + checks, len(checks)
+
+    def _operations(
+        self, batches: tuple[list[Batch], int], design: Design, width: Plan | None, care: Care
+    ) -> Iterator[Operation]:
+        """One for each tower, to be finished in turn: a tower also makes up for the drift of those that it reads."""
+        done: dict[str, Calibration] = {}
+        for tower in self.towers:
+            streams = Calibration(self.task, tower, batches[0], self.shelf, batches[1], self.towers)
+            streams.earlier = dict(done)
+            yield Operation(self.patients[tower.name], streams, design.blocks[tower.name], width, care)
+            streams.discard("middle", "goal")
+            done[tower.name] = streams
+        for streams in done.values():
+            streams.discard("original", "pruned")
 
     def _describe(self, design: Design, width: Plan | None) -> str:
-        if self.options.uneven:
-            widths = [shape[MLP] for shape in design.blocks.values()]
-            shape = self.structure.shape | {field: design.candidate.shape[field] for field in (LAYERS, HIDDEN)}
-            return f"{describe(shape, self.structure.shape)}, uneven MLPs of {min(widths)} to {max(widths)} neurons"
-        return describe(design.candidate.shape, self.structure.shape) + " (rotated)" * bool(width and width.bases)
+        if not design.is_uneven:
+            return self.shapes.describe(design.candidate.shape) + " (rotated)" * bool(width and width.bases)
+        blocks = [shape for kept in design.blocks.values() for shape in kept.values()]
+        widths, heads = ([shape[field] for shape in blocks] for field in (MLP, HEADS))
+        even = {
+            f: size for f, size in design.candidate.shape.items() if f == HIDDEN or f in (t.depth for t in self.towers)
+        }
+        return (
+            f"{self.shapes.describe(self.structure.shape | even)}, uneven MLPs of {min(widths)} to {max(widths)} "
+            f"neurons, {min(heads)} to {max(heads)} heads"
+        )
 
     def _say(self, design: Design, width: Plan | None) -> None:
-        dropped = [layer for layer in range(self.structure.shape[LAYERS]) if layer not in design.blocks]
-        self.progress.say(
-            f"Keeping layers {format_layers(list(design.blocks))} (dropping {format_layers(dropped)}): "
-            f"{self._describe(design, width)}"
-        )
+        layers = []
+        for tower in self.towers:
+            kept, name = design.blocks[tower.name], f"{tower.name} " * (len(self.towers) > 1)
+            dropped = [layer for layer in range(self.structure.depth(tower)) if layer not in kept]
+            layers.append(f"{name}layers {format_layers(list(kept))} (dropping {format_layers(dropped)})")
+        self.progress.say(f"Keeping {', '.join(layers)}: {self._describe(design, width)}")

@@ -1,4 +1,4 @@
-"""Carries one design out, from the embeddings to the head, and measures the result on the held-out batches."""
+"""Carries one design out in one tower, and measures the result on the held-out batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,10 +10,11 @@ from torch import Tensor
 from paredown.assembly import skeleton
 from paredown.calibration import Calibration
 from paredown.family import Shape
-from paredown.losses import cached_rows, chunks, forward_kl, log_probabilities
+from paredown.losses import cached_rows, chunks, embedding_divergence, forward_kl, log_probabilities
 from paredown.paging import placed
 from paredown.plan import Plan
 from paredown.progress import Advance, unwatched
+from paredown.pruning.pooling import cut_pool
 from paredown.pruning.repair import Care, Patient, Repair
 from paredown.pruning.width import Ends, Width
 from paredown.structure import Structure
@@ -33,8 +34,9 @@ class Operation:
         narrowing: Plan | None,
         care: Care,
     ) -> None:
-        self.patient, self.structure, self.streams, self.shapes = patient, patient.structure, streams, shapes
-        self.layers = Plan({self.structure.tower.name: list(shapes)})
+        self.patient, self.structure, self.streams, self.shapes = patient, patient.part.whole, streams, shapes
+        self.tower, self.care, self.pooled = patient.part.tower, care, Plan()
+        self.layers = Plan({self.tower.name: list(shapes)})
         width = Width(self.structure, narrowing, patient.hardware.device) if narrowing else None
         self.ends = Ends(width, patient.read) if width else None
         if self.ends and care:
@@ -46,18 +48,22 @@ class Operation:
 
     @property
     def plan(self) -> Plan:
-        return self.layers | Plan(indices=self.repair.indices) | (self.ends.plan if self.ends else Plan())
+        return self.layers | Plan(indices=self.repair.indices) | self.pooled | (self.ends.plan if self.ends else Plan())
 
     def blocks(self, advance: Advance = unwatched) -> Iterator[dict[str, Tensor]]:
         return map(partial(cut, self.structure, self.layers), self.repair.blocks(self.shapes, advance))
 
-    def tensors(self, advance: Advance = unwatched) -> Iterator[dict[str, Tensor]]:
-        """All of the pruned model, a block or a matrix at a time."""
+    def tensors(self, outer: Sequence[str], pool: int, advance: Advance = unwatched) -> Iterator[dict[str, Tensor]]:
+        """The pruned blocks and then the `outer` tensors, one at a time. Any pool's MLP gets `pool` neurons."""
         yield from self.blocks(advance)
-        scale, offset = self._scale(), self.structure.family.norm_offset
-        for name in self.structure.names():
-            tensor = (self.ends.read if self.ends else self.patient.read)([name])[name]
-            if scale != 1 and name.startswith(f"{self.structure.tower.norm}."):
+        scale, offset, fitted = self._scale(), self.structure.family.norm_offset, dict[str, Tensor]()
+        if self.tower.pool and pool < self.patient.part.size("pool"):
+            self.pooled, fitted = cut_pool(self.patient, self.streams, pool, self.care)
+        for name in outer:
+            tensor = (
+                fitted[name] if name in fitted else (self.ends.read if self.ends else self.patient.read)([name])[name]
+            )
+            if scale != 1 and name.startswith(f"{self.tower.norm}."):
                 tensor = ((tensor.float() + offset) * scale - offset).to(tensor.dtype)
             yield {name: tensor}
             del tensor
@@ -68,7 +74,11 @@ class Operation:
         expected = [streams.leave(original, streams["original", index], index) for index in streams.held_out]
         with self._outer() as model:
             found = [streams.leave(model, streams["pruned", index], index) for index in streams.held_out]
-            for theirs, ours in zip(expected, found, strict=True):
+            for index, theirs, ours in zip(streams.held_out, expected, found, strict=True):
+                if (batch := streams.inputs[index]).embeds:
+                    turned = (embedding_divergence(ours, theirs) @ batch.row_weights).item()
+                    totals = [total + turned for total in totals]
+                    continue
                 for rows in chunks(ours):
                     wanted, logits = head(original)(theirs[rows]), [head(model)(ours[rows] * s) for s in scales]
                     for at in chunks(wanted, cached_rows(wanted)):
@@ -79,7 +89,7 @@ class Operation:
 
     def _scale(self) -> float:
         """The final norm restores the stream's size though some of its content is gone, which is overconfident."""
-        if not (self.structure.tower.norm and self.streams.held_out):
+        if not (self.tower.norm and self.streams.held_out):
             return 1.0
         high, middle, low = self.divergences([1, 1 - _STEP, 1 - 2 * _STEP])
         if not (middle < high and high + low > 2 * middle):

@@ -15,7 +15,7 @@ from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
 
 _RATE = 0.025  # times the size (RMS) of each weight
-_PASSES = 1.2
+_PASSES = {False: 1.2, True: 2.0}  # by whether the model reads images
 _POOL = 16_384  # tokens that are shuffled together
 
 Rows = tuple[Tensor, Tensor]  # the stream as it enters the MLP, and as it should leave
@@ -56,9 +56,12 @@ def polish(
         weight.requires_grad_()
 
     def rows(indices: Iterable[int]) -> Rows:
-        pairs = [
-            [streams[name, index][streams.batches[index].real] for name in ("pruned", "goal")] for index in indices
-        ]
+        pairs = []
+        for index in indices:  # a token that counts more comes more often
+            times = streams.counted(index).float().square().round().long().flatten()
+            pairs.append(
+                [streams[name, index].flatten(0, 1).repeat_interleave(times, 0) for name in ("pruned", "goal")]
+            )
         entering, goal = map(torch.cat, zip(*pairs, strict=True))
         return entering, goal
 
@@ -76,7 +79,7 @@ def polish(
             yield from ([(entering[part], goal[part])] for part in chosen[:-1] or chosen)
 
     validation = [rows([index]) for index in streams.held_out]
-    steps = round(_PASSES * streams.tokens / size)
+    steps = round(_PASSES[streams.task.sees] * streams.tokens / size)
     with torch.enable_grad():
         objective = Reconstruction(block, branch, metric.to(placement.dtype))
         history = fit(objective, updates, validation, Schedule(steps), placement)

@@ -1,20 +1,22 @@
-"""The shapes that a config can hold and that meet the user's size. Needs no weights."""
+"""The shapes of a whole model that meet the user's size. Needs no weights."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, fields
+from functools import reduce
+from typing import Any
 
-from paredown.errors import ParedownError, first_line
+import numpy
+
+from paredown.errors import ParedownError
 from paredown.family import Shape
-from paredown.options import ShapeOptions, flag
-from paredown.sizes import format_count, parse_layers, parse_size
+from paredown.options import ShapeOptions, build, settings
+from paredown.pruning.towers import HEADS, HIDDEN, KV_HEADS, LAYERS, MLP, WINDOW, TowerShapes, describe
+from paredown.sizes import format_count, parse_size
 from paredown.structure import Structure
 
-LAYERS, MLP, HIDDEN, VOCAB = "num_hidden_layers", "intermediate_size", "hidden_size", "vocab_size"
-HEADS, KV_HEADS = "num_attention_heads", "num_key_value_heads"
-_WINDOW = 0.03  # of the original's parameters: how far below the size a shape may fall
 # A shape is left out if it cuts some axis to less than this share of what the most even shape leaves of it.
 _LOPSIDED = 0.4
+_TOWER_OPTIONS = ("keep", "keep_layers", LAYERS, MLP, HEADS, KV_HEADS, HIDDEN)
+_NEVER = 2**60
 
 
 @dataclass(frozen=True)
@@ -23,177 +25,140 @@ class Candidate:
     parameters: int
 
 
+@dataclass(frozen=True)
+class _Ways:
+    """Of shaping one config. The arrays have an entry for each way."""
+
+    own: TowerShapes
+    frames: list[dict[str, int]]
+    widths: list[int]
+    numbers: numpy.ndarray  # among all frames at all widths
+    saved: numpy.ndarray  # parameters
+    step: numpy.ndarray  # what the next wider MLP would add
+
+    def shape(self, way: int) -> dict[str, int]:
+        frame, width = divmod(int(self.numbers[way]), len(self.widths))
+        return self.own.part.qualified(self.frames[frame] | {MLP: self.widths[width]})
+
+
 class Shapes:
-    """The legal shapes of one model under the user's options. Creating one checks the sizes that the user has fixed."""
+    """Creating one checks the sizes that the user has fixed."""
 
     def __init__(self, structure: Structure, options: ShapeOptions, vocabulary: int = 0) -> None:
-        if structure.uneven:
-            raise ParedownError(
-                "This model's layers are uneven, so it cannot be pruned again. Start from its original."
-            )
-        if not options.asks_for_shape:
-            raise ParedownError("No size was given. Say what should remain, for example --keep 75%.")
+        check_prunable(structure, options)
         self.structure, self.options, self.full = structure, options, structure.shape
-        self.portable = options.for_ == "all" and not options.uneven
-        self.given = given = {field: getattr(options, field) for field in (LAYERS, MLP, HIDDEN, HEADS, KV_HEADS)}
-        self.fixed: dict[str, int] = {field: size for field, size in (given | {VOCAB: vocabulary}).items() if size}
-        self.layers = None if options.keep_layers is None else parse_layers(options.keep_layers, self.full[LAYERS])
-        if self.layers and self.fixed.setdefault(LAYERS, len(self.layers)) != len(self.layers):
-            raise ParedownError(
-                f"--keep-layers names {len(self.layers)} layers, which contradicts --num-hidden-layers. Give one."
-            )
-        for field, size in self.fixed.items():
-            if field not in self.full:
-                raise ParedownError(f"{flag(field)} does not apply: a {structure.config.model_type} config has none.")
-            if size > self.full[field]:
-                raise ParedownError(
-                    f"{flag(field)} {size} is more than the model's {self.full[field]}. Pruning cannot add any."
-                )
-        if self.layers and [self.pattern[layer] for layer in self.layers] != self.pattern[: len(self.layers)]:
-            raise ParedownError(
-                f"--keep-layers {options.keep_layers} changes the order of sliding and full attention, which llama.cpp "
-                "would silently get wrong. Drop whole periods of the pattern, or add --for transformers."
-            )
-        per_neuron = structure.count() - structure.count({MLP: self.full[MLP] - 1})
-        self.mlp_step = next((step for step in (256, 128) if step * per_neuron <= _WINDOW * structure.count()), 32)
-        self.hidden_step = next((step for step in (256, 128, 64) if 8 * step <= self.full[HIDDEN]), 32)
-        self._config_fault = cache(self._ask_config)
-
-    @property
-    def pattern(self) -> list[str]:
-        """Layer n of the result must be of the kind `pattern[n]`."""
-        fixed = self.portable and self.structure.family.fixed_pattern
-        return list(self.structure.config.layer_types) if fixed else [""] * self.full[LAYERS]
-
-    def fault(self, shape: Shape) -> str | None:
-        """Why this shape is not legal."""
-        config = self.structure.config
-        groups = shape.get(KV_HEADS, shape[HEADS])
-        group = self.full[HEADS] // self.full.get(KV_HEADS, self.full[HEADS])
-        if shape[HEADS] % groups or shape[HEADS] // groups > group:
-            return f"each key-value head must keep equally many of its {group} query heads"
-        for rule in self.structure.family.rules:
-            if not rule.holds(shape, config):
-                if not rule.runtime:
-                    return f"in a {config.model_type} model, {rule.reason}"
-                if self.portable and rule.holds(self.full, config):
-                    return f"in {rule.runtime}, {rule.reason} (--for transformers lifts this)"
-        return self._config_fault(shape[HIDDEN], shape[HEADS])
+        towers, own = structure.family.towers, _tower_options(structure, options)
+        self.configs: dict[str, TowerShapes] = {}  # towers that share a config share their shapes
+        for tower in towers:
+            self.configs.setdefault(tower.config, TowerShapes(structure.part(tower), own[tower.config], vocabulary))
+        self.towers = {tower.name: self.configs[tower.config] for tower in towers}
 
     def candidates(self, bytes_each: int) -> list[Candidate]:
         """Those that come close to the size, or else the closest one. Without a size, the one that the user gave."""
         total, keep = self.structure.count(), self.options.keep
-        if keep is None:
-            shape = self._exact()
-            return [Candidate(shape, self.structure.count(shape))]
-        budget = parse_size(keep).parameters(total, bytes_each)
-        if budget > total:
-            raise ParedownError(
-                f"--keep {keep} is more than the model's {format_count(total)} parameters. Give a smaller size."
-            )
-        fitting, smallest = [], []
-        for frame in self.frames():
-            sizes = [self.structure.count(frame | {LAYERS: d, MLP: w}) for d, w in ((0, 1), (1, 1), (1, 2))]
-            for depth in self._choices(LAYERS, 1):
-                if not self.fault(shape := frame | {LAYERS: depth}):
-                    least, each = sizes[0] + depth * (sizes[1] - sizes[0]), depth * (sizes[2] - sizes[1])
-                    counts = {width: least + (width - 1) * each for width in self.widths}
-                    smallest.append(Candidate(shape | {MLP: min(counts)}, min(counts.values())))
-                    if width := next((width for width, count in counts.items() if count <= budget), None):
-                        fitting.append(Candidate(shape | {MLP: width}, counts[width]))
-        if not smallest:
-            raise self._refusal()
-        if not fitting:
-            best = min(smallest, key=lambda candidate: candidate.parameters)
-            raise ParedownError(
-                f"--keep {keep} cannot be reached. The smallest reachable size is {best.parameters} parameters "
-                f"({format_count(best.parameters)}, --keep {-(-1000 * best.parameters // total) / 10}%), with "
-                f"{describe(best.shape, self.full)}."
-            )
-        close = [candidate for candidate in fitting if candidate.parameters >= budget - _WINDOW * total]
-        close = close or [max(fitting, key=lambda candidate: candidate.parameters)]
-        evenest = max(map(self._least_share, close))
-        return [candidate for candidate in close if self._least_share(candidate) >= _LOPSIDED * evenest]
+        budget = size_of(self.structure, self.options, bytes_each)
+        ways = [self._ways(own, bytes_each) for own in self.configs.values()]
+        sizes = total - reduce(numpy.add.outer, [each.saved for each in ways])
 
-    @property
-    def widths(self) -> list[int]:
-        return self._choices(MLP, self.mlp_step)
+        def candidate(index: Any) -> Candidate:
+            shapes = (each.shape(way) for each, way in zip(ways, index, strict=True))
+            return Candidate(reduce(dict.__or__, shapes, self.full), int(sizes[tuple(index)]))
 
-    def frames(self, hidden: int | None = None) -> Iterator[dict[str, int]]:
-        """The legal widths of the stream and of attention, widest first."""
-        for width in [hidden] if hidden else self._choices(HIDDEN, self.hidden_step):
-            for heads in self._attentions():
-                frame = self.full | self.fixed | {HIDDEN: width} | heads
-                if self._serves_well(heads) and not self.fault(frame):
-                    yield frame
+        if sizes.min() > budget:
+            best = candidate(numpy.unravel_index(sizes.argmin(), sizes.shape))
+            raise unreachable(keep, best.parameters, total, f"with {self.describe(best.shape)}")
+        steps = reduce(numpy.minimum.outer, [each.step for each in ways])
+        close = list(map(candidate, numpy.argwhere(_closest(sizes, steps, budget, total if keep else _NEVER))))
+        shares = [min(own.least_share(own.part.own(c.shape)) for own in self.configs.values()) for c in close]
+        evenest = max(shares)
+        return [each for each, share in zip(close, shares, strict=True) if share >= _LOPSIDED * evenest]
 
-    def _choices(self, field: str, step: int) -> list[int]:
-        if field in self.fixed:
-            return [self.fixed[field]]
-        return [self.full[field], *reversed(range(step, self.full[field], step))]
+    def has_own_size(self, tower: str) -> bool:
+        return len(self.configs) > 1 and self.towers[tower].options.keep is not None
 
-    def _attentions(self) -> list[dict[str, int]]:
-        if KV_HEADS not in self.full:
-            return [{HEADS: heads} for heads in self._choices(HEADS, 1)]
-        pairs = ((heads, groups) for heads in self._choices(HEADS, 1) for groups in self._choices(KV_HEADS, 1))
-        return [{HEADS: heads, KV_HEADS: groups} for heads, groups in pairs if heads % groups == 0]
+    def as_options(self, shape: Shape) -> dict[str, Any]:
+        """Those that ask for exactly this shape."""
+        exact = {
+            name: {f: size for f, size in own.part.own(shape).items() if f in own.given}
+            for name, own in self.towers.items()
+        }
+        pairs = [f"{name}.{field}={size}" for name, sizes in exact.items() for field, size in sizes.items()]
+        return {"tower": pairs} if len(exact) > 1 else next(iter(exact.values()))
 
-    def _serves_well(self, heads: Shape) -> bool:
-        """Whole quantization blocks in a row of the output projection, and an even split over two devices."""
-        if self.fixed.keys() & {HEADS, KV_HEADS, HIDDEN} or all(self.full[field] == heads[field] for field in heads):
-            return True
-        splits = all(size % 2 == 0 or size == 1 or self.full[field] % 2 for field, size in heads.items())
-        large = self.portable and self.hidden_step == 256
-        return heads[HEADS] * self.full["head_dim"] % min(self.hidden_step, self.full[HIDDEN] // 4) == 0 and (
-            splits or not large
+    def describe(self, shape: Shape) -> str:
+        texts = {name: describe(own.part.own(shape), own.full) for name, own in self.towers.items()}
+        return "; ".join(f"{name}: " * (len(texts) > 1) + text for name, text in texts.items())
+
+    def _ways(self, own: TowerShapes, bytes_each: int) -> _Ways:
+        total, sized = self.structure.count(), self.has_own_size(own.part.tower.name)
+        if self.options.keep is None and not sized:
+            shape = own.exact()
+            return _Ways(own, [shape], [shape[MLP]], *numpy.array([[0], [total - own.part.count(shape)], [_NEVER]]))
+        frames, counts = own.table(coarse=len(self.configs) > 1)
+        steps = -numpy.diff(counts, prepend=_NEVER).flatten()
+        counts, numbers = counts.flatten(), numpy.arange(counts.size)
+        if sized:
+            outer = own.part.count({LAYERS: 0})
+            budget = outer + parse_size(own.options.keep or 1).parameters(total - outer, bytes_each)
+            if counts.min() > budget:
+                raise ParedownError(
+                    f"The {own.part.tower.name} tower cannot be cut to {own.options.keep}. Its blocks keep at least "
+                    f"{format_count(counts.min() - outer)} of their {format_count(total - outer)} parameters."
+                )
+            numbers, steps = numbers[_closest(counts, steps, budget, total - outer)], numpy.full_like(steps, _NEVER)
+        return _Ways(own, frames, own.widths, numbers, total - counts[numbers], steps[numbers])
+
+
+def check_prunable(structure: Structure, options: ShapeOptions) -> None:
+    if structure.uneven:
+        raise ParedownError("This model's layers are uneven, so it cannot be pruned again. Start from its original.")
+    if not options.asks_for_shape:
+        raise ParedownError("No size was given. Say what should remain, for example --keep 75%.")
+
+
+def size_of(structure: Structure, options: ShapeOptions, bytes_each: int) -> int:
+    """The most parameters that --keep allows."""
+    total = structure.count()
+    if (budget := parse_size(options.keep or 1).parameters(total, bytes_each)) > total:
+        raise ParedownError(
+            f"--keep {options.keep} is more than the model's {format_count(total)} parameters. Give a smaller size."
         )
-
-    def _exact(self) -> dict[str, int]:
-        """All else stays whole, but for the heads that have to follow."""
-        shape = self.full | self.fixed
-        options = [shape]
-        for heads in self._attentions():
-            whole_groups = heads[HEADS] * self.full.get(KV_HEADS, 1) == self.full[HEADS] * heads.get(KV_HEADS, 0)
-            if whole_groups if self.fixed.keys() & {HEADS, KV_HEADS} else self._fills(shape | heads):
-                options.append(shape | heads)
-        if legal := next((option for option in options if not self.fault(option)), None):
-            return legal
-        raise self._refusal()
-
-    def _fills(self, shape: Shape) -> bool:
-        return shape[HEADS] * shape["head_dim"] == shape[HIDDEN]
-
-    def _refusal(self) -> ParedownError:
-        asked = self.full | self.fixed
-        if KV_HEADS in self.fixed and HEADS not in self.fixed:
-            asked[HEADS] = asked[KV_HEADS] * self.full[HEADS] // self.full[KV_HEADS]
-        free = Shapes(self.structure, ShapeOptions(keep=1, for_=self.options.for_, uneven=self.options.uneven))
-        axes = [field for field in (HIDDEN, HEADS, KV_HEADS) if field in self.full]
-        nearest = min(
-            free.frames(),
-            key=lambda frame: sum(abs(frame[f] / asked[f] - 1) * (1 + 3 * (f in self.fixed)) for f in axes),
-        )
-        given = " ".join(f"{flag(field)} {size}" for field, size in self.fixed.items())
-        hint = " ".join(f"{flag(field)} {nearest[field]}" for field in axes)
-        fix = "Keep more layers" if all(nearest[f] == asked[f] for f in axes) else f"The nearest legal shape is {hint}"
-        return ParedownError(f"{given} is not a legal shape: {self.fault(asked)}. {fix}.")
-
-    def _ask_config(self, hidden: int, heads: int) -> str | None:
-        """The config class has the last word: Phi-3's, for one, checks its rotary factors against these two."""
-        shape = {HIDDEN: hidden, HEADS: heads} | ({KV_HEADS: heads} if KV_HEADS in self.full else {})
-        config = self.structure.resized(shape, {})
-        try:
-            type(config).from_dict(config.to_dict())
-        except Exception as error:  # config validation raises classes of its own
-            return f"transformers refuses it ({first_line(error.__cause__ or error)})"
-        return None
-
-    def _least_share(self, candidate: Candidate) -> float:
-        free = self.full.keys() - self.fixed.keys()
-        return min(candidate.shape[field] / self.full[field] for field in free)
+    return budget
 
 
-def describe(shape: Shape, full: Shape) -> str:
-    words = {LAYERS: "layers", MLP: "MLP neurons", HEADS: "heads", KV_HEADS: "key-value heads", HIDDEN: "channels"}
-    cuts = [f"{shape[f]} of {full[f]} {word}" for f, word in words.items() if f in full and shape[f] < full[f]]
-    return ", ".join(cuts) or "every layer whole"
+def unreachable(keep: Any, least: int, total: int, how: str) -> ParedownError:
+    return ParedownError(
+        f"--keep {keep} cannot be reached. The smallest reachable size is {least} parameters "
+        f"({format_count(least)}, --keep {-(-1000 * least // total) / 10}%), {how}."
+    )
+
+
+def _closest(sizes: numpy.ndarray, steps: numpy.ndarray, budget: int, total: int) -> numpy.ndarray:
+    """Which fit, and would not with any wider MLP; of those, the ones within the window, or else the largest."""
+    fitting = (sizes <= budget) & (sizes + steps > budget)
+    close = fitting & (sizes >= budget - WINDOW * total)
+    return close if close.any() else (numpy.arange(sizes.size) == (sizes * fitting).argmax()).reshape(sizes.shape)
+
+
+def _tower_options(structure: Structure, options: ShapeOptions) -> dict[str, ShapeOptions]:
+    """By config. An exact size that names no tower holds for all."""
+    towers = {tower.name: tower.config for tower in structure.family.towers}
+    if len(towers) == 1:
+        if options.tower:
+            raise ParedownError("--tower is for models with several towers, and this has one. Give its sizes directly.")
+        return dict.fromkeys(towers.values(), options)
+    shared = {
+        field.name: getattr(options, field.name)
+        for field in fields(ShapeOptions)
+        if field.name not in ("keep", "tower")
+    }
+    given = {config: dict(shared) for config in towers.values()}
+    for key, value in settings(options.tower, "--tower", "vision.keep=50%").items():
+        name, _, option = key.partition(".")
+        if name not in towers or (option := option.replace("-", "_")) not in _TOWER_OPTIONS:
+            raise ParedownError(
+                f"--tower {key} is not known. Write TOWER.OPTION=VALUE with one of the towers {', '.join(towers)}, "
+                f"and one of the options {', '.join(_TOWER_OPTIONS)}."
+            )
+        given[towers[name]][option] = int(value) if value.isdecimal() else value
+    return {config: build(ShapeOptions, keywords) for config, keywords in given.items()}

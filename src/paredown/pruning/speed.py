@@ -17,10 +17,10 @@ _TOKENS, _ROUNDS = 6, 3
 
 
 @torch.no_grad()
-def seconds(structure: Structure, task: Task, shapes: Sequence[Shape], hardware: Hardware) -> list[float]:
-    """For each shape, the least time in which it decodes a token, or else classifies a short text."""
+def seconds(structure: Structure, task: Task, shapes: Sequence[Shape], hardware: Hardware, some: Sample) -> list[float]:
+    """For each shape, the least time in which it decodes a token, or else reads a short text or `some` image."""
     times = [torch.inf] * len(shapes)
-    batch = task.batches([Sample((0,) * 32, (False, True) + (False,) * 30)], hardware)[0]
+    batch = task.batches([some if task.sees else Sample((0,) * 32, (False, True) + (False,) * 30)], hardware)[0]
     for _ in range(_ROUNDS):  # in turns, so that a busy moment does not fall on one shape alone
         for index, shape in enumerate(shapes):
             model = stand_in(structure, shape, hardware)

@@ -5,19 +5,27 @@ place whose gradient is g then raises the KL divergence by about (g.v)^2 / 2.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
 
-from paredown.calibration import Calibration, product, token_weights
+from paredown.calibration import Calibration, Gram, product, token_weights
 from paredown.errors import ParedownError
-from paredown.losses import RowLoss, cross_entropy, log_probabilities, output_loss
+from paredown.losses import CONCENTRATION, RowLoss, cross_entropy, log_probabilities, output_loss
 from paredown.progress import Advance, unwatched
-from paredown.structure import Structure
+from paredown.pruning.refit import DAMPING
+from paredown.solvers import removal_prices
+from paredown.structure import Part
 from paredown.taps import Site, record
+from paredown.tasks import Batch
+
+_EMPHASIS = 0.25  # the most weight that the tokens which a head reads get together, as a share of the others'
+# An image classifier is sure of most images, so its own Fisher information comes from a few. Pruning is no small step.
+_SOFTENING = 3.0
+_DAMPING = 0.3
 
 
 @dataclass(frozen=True)
@@ -28,30 +36,46 @@ class Scores:
     mlp: Tensor  # (blocks, neurons)
     heads: Tensor  # (blocks, query heads)
     hidden: Tensor  # (channels,)
+    cross_heads: Tensor  # (blocks, heads of cross-attention)
+    repaired: bool = field(default=False, kw_only=True)  # they allow for what repair wins back
 
     @classmethod
-    def zeros(cls, structure: Structure) -> "Scores":
-        depth, size = structure.depth(structure.tower), structure.size
-        shapes = (depth,), (depth, size("mlp")), (depth, size("heads")), (size("hidden"),)
+    def zeros(cls, part: Part) -> "Scores":
+        depth, size = part.depth, part.size
+        crossing = size("cross_heads") if "cross_heads" in part.dims else 0
+        shapes = (depth,), (depth, size("mlp")), (depth, size("heads")), (size("hidden"),), (depth, crossing)
         return cls(*map(torch.zeros, shapes))
 
 
 class Survey:
     """The statistics that are gathered once, and serve every shape."""
 
-    def __init__(self, structure: Structure, calibration: Calibration, method: str, widths: bool) -> None:
+    def __init__(self, part: Part, calibration: Calibration, method: str, widths: bool) -> None:
         """`widths`: whether the stream may be narrowed, for which more is gathered."""
-        self.structure, self.calibration, self.method, self.widths = structure, calibration, method, widths
-        self.costs = Scores.zeros(structure)  # KL for each prediction
-        self.scores = Scores.zeros(structure) if method in ("magnitude", "activation") else self.costs
-        size = structure.size("hidden") * widths
+        self.part, self.calibration, self.method, self.widths = part, calibration, method, widths
+        self.costs = replace(
+            Scores.zeros(part), repaired=calibration.task.sees and method == "obs"
+        )  # KL for each prediction
+        self.scores = Scores.zeros(part) if method in ("magnitude", "activation") else self.costs
+        size = part.size("hidden") * widths
         self.spread = torch.zeros(size, size)  # the covariance of the normalised stream, over all blocks
         self.reading = torch.zeros(size, size)  # the Fisher information of relative errors in what is read from it
+        self.information = torch.zeros(part.depth, 2)  # in each block's output: of other tokens, and of those read
         self.scale = 0.5 / sum(len(batch.labels) for batch in calibration.batches)
 
     def sensitivity(self, block: int) -> Tensor:
         """(hidden, hidden): the Fisher information of relative errors in the block's output."""
         return self.calibration["sensitivity", block]
+
+    def emphasis(self, block: int) -> float:
+        """In an image or its text, a head reads one token, which in the later blocks matters more than all others."""
+        batches = self.calibration.batches
+        read = sum(int(batch.scored.sum()) for batch in batches)
+        others = sum(batch.tokens for batch in batches) - read
+        if not (self.calibration.task.sees and read and others):
+            return 1.0
+        elsewhere, there = self.information[block].tolist()
+        return max(1.0, min(1.0, there / max(elsewhere, 1e-30)) * others / read * _EMPHASIS)
 
     def ends(self, name: str) -> Tensor:
         """For each prediction, the "last" stream or the "features" that the head reads."""
@@ -60,7 +84,7 @@ class Survey:
     @torch.no_grad()
     def gather(self, model: Any, seed: int, advance: Advance = unwatched) -> "Survey":
         """Block by block: forwards, keeping each block's input, and then backwards. `advance` counts 4 a block."""
-        streams, blocks = self.calibration, self.structure.blocks(model, self.structure.tower)
+        streams, blocks = self.calibration, self.part.blocks(model)
         self.centred = any(isinstance(module, nn.LayerNorm) for module in model.modules())
         streams.enter(model, 0)
         for number, block in enumerate(blocks):
@@ -79,30 +103,45 @@ class Survey:
 
     def _start_backwards(self, model: Any, last: int, seed: int) -> None:
         streams, generator = self.calibration, torch.Generator().manual_seed(seed)
-        for index, batch in enumerate(streams.batches):
+        for index, batch in enumerate(streams.inputs):
             stream = streams[last, index].detach().requires_grad_()
             with torch.enable_grad():
                 features = streams.leave(model, stream, index)
-                loss_for = _own_loss(batch.labels) if self.method == "gradient" else _fisher_loss(generator)
-                (gradient,) = torch.autograd.grad(output_loss(features, streams.task.head(model), loss_for), stream)
+                (gradient,) = torch.autograd.grad(self._loss(model, features, batch, generator), stream)
             streams["gradient", index] = gradient
             if self.widths:
                 streams["last", index], streams["features", index] = stream.detach()[batch.scored], features.detach()
                 self._read(stream.detach(), gradient.float(), index)
 
+    def _loss(self, model: Any, features: Tensor, batch: Batch, generator: torch.Generator) -> Tensor:
+        task: Any = self.calibration.task
+        if batch.embeds and self.method == "gradient":
+            return task.contrast(model, features, batch)
+        if batch.embeds:
+            turns = normalize(features.float()) * torch.randn(features.shape, generator=generator).to(features.device)
+            return turns.sum(1) @ (CONCENTRATION * batch.row_weights).sqrt()
+        loss_for = _own_loss(batch.labels) if self.method == "gradient" else _fisher_loss(generator)
+        softening = _SOFTENING if self.costs.repaired and isinstance(task.head(model), nn.Identity) else 1
+        return output_loss(features / softening, task.head(model), loss_for)
+
     def _block(self, block: nn.Module, number: int) -> None:
-        streams, structure = self.calibration, self.structure
-        sites = {branch.dim: Site(branch.output, "input") for branch in structure.tower.branches}
-        sensitivity = torch.zeros(())
+        streams, part = self.calibration, self.part
+        every = {branch.dim: Site(branch.output, "input") for branch in part.tower.branches}
+        sensitivity, grams = torch.zeros(()), dict[str, Gram]()
         for index, batch in enumerate(streams.batches):
             before, gradient = streams[number, index].detach().requires_grad_(), streams["gradient", index]
-            with torch.enable_grad(), record(block, *sites.values()) as seen:
+            with torch.enable_grad(), record(block, *every.values()) as seen:
                 after = streams.call(block, number, before, index)
+            sites = {dim: site for dim, site in every.items() if site in seen}  # a text alone meets no cross-attention
             earlier, *inner = torch.autograd.grad(after, [before, *map(seen.__getitem__, sites.values())], gradient)
             streams["gradient", index], gradient = earlier, gradient.float()
             self.costs.layers[number] += self._cost((gradient * (after.float() - before)).sum(-1))
             for (dim, site), slope in zip(sites.items(), inner, strict=True):
-                units = structure.size(dim), -1
+                units = part.size(dim), -1
+                if self.costs.repaired:
+                    rows = nn.functional.pad(seen[site], (0, 1), value=1) * token_weights(after, batch.real).to(after)
+                    grams[dim] = grams.get(dim) or Gram(rows.shape[-1], rows.device)
+                    grams[dim].add(rows.flatten(0, 1))
                 varying = (seen[site] - seen[site][batch.real].mean(0)) * batch.real[
                     ..., None
                 ]  # repair restores a mean
@@ -112,6 +151,9 @@ class Survey:
                     getattr(self.scores, dim)[number] += sizes.sum(0).cpu()
             relative = self._relative(gradient, after, index)
             sensitivity = sensitivity + product(relative, relative, after.dtype)
+            if streams.task.sees:
+                squares = relative.float().square().sum(1)
+                self.information[number].index_add_(0, batch.scored[batch.real].long().cpu(), squares.cpu())
             if self.widths:
                 self._read(before, earlier.float() - gradient, index)
             if self.method == "activation":
@@ -120,8 +162,25 @@ class Survey:
                 )
                 self.scores.hidden.add_((after * token_weights(after, batch.real)).abs().sum((0, 1)).cpu())
         streams["sensitivity", number] = sensitivity.cpu() * self.scale
+        if grams:
+            self._price_repaired(block, number, grams, sensitivity * self.scale)
         if self.method == "magnitude":
             self._weigh(block, number)
+
+    def _price_repaired(self, block: nn.Module, number: int, grams: dict[str, Gram], sensitivity: Tensor) -> None:
+        """Price each unit by the error that least squares would leave. In images, that wins back far more in some
+        layers than in others."""
+        tokens = sum(batch.tokens for batch in self.calibration.batches)
+        metric, damping = metric_of(sensitivity) * (sensitivity.diagonal().mean() / tokens).sqrt(), DAMPING[True]
+        self.costs.layers[number] = 0
+        for branch in self.part.tower.branches:
+            output, gram = block.get_submodule(branch.output), grams[branch.dim].matrix()
+            weight = torch.column_stack([output.get_parameter(name) for name in ("weight", "bias")]).float()
+            gain = block.get_parameter(f"{branch.closing_norm}.weight") if branch.closing_norm else 1
+            ridge = damping.ridge(damping.removal, len(gram), tokens)
+            prices = removal_prices(metric * gain @ weight, gram, ridge, self.part.size(branch.dim))
+            getattr(self.costs, branch.dim)[number] = prices
+            self.costs.layers[number] += prices.sum()
 
     def _read(self, stream: Tensor, gradient: Tensor, index: int) -> None:
         """Count one place at which the stream is read. `gradient` is the part that comes through that reading."""
@@ -144,19 +203,26 @@ class Survey:
 
     def _weigh(self, block: nn.Module, number: int) -> None:
         """The sum of squares of the weights that go with each unit."""
-        structure = self.structure
+        structure, tower = self.part.whole, self.part.tower
         for local, tensor in block.named_parameters():
             axes, squares = (
-                structure.weights[structure.tower.prefix(number) + local].axes,
+                structure.weights[tower.prefix(number) + local].axes,
                 tensor.float().square().cpu(),
             )
             self.scores.layers[number] += squares.sum()
             for position, axis in enumerate(axes if tensor.ndim == 2 else ()):
                 lengths = [torch.Size(map(structure.size, segment)).numel() for segment in axis]
-                for (dim, *_), part in zip(axis, squares.sum(1 - position).split(lengths), strict=True):
-                    if dim in ("mlp", "heads", "hidden"):
+                for (name, *_), part in zip(axis, squares.sum(1 - position).split(lengths), strict=True):
+                    if (dim := name.removeprefix(tower.scope)) in ("mlp", "heads", "cross_heads", "hidden"):
                         total = self.scores.hidden if dim == "hidden" else getattr(self.scores, dim)[number]
                         total += part.view(len(total), -1).sum(1)
+
+
+def metric_of(sensitivity: Tensor) -> Tensor:
+    """Its root at a mean of 1, damped since tokens were few."""
+    damped = sensitivity / sensitivity.diagonal().mean().clamp(min=1e-30)
+    damped.diagonal().add_(_DAMPING)
+    return torch.linalg.cholesky(damped).T
 
 
 def _fisher_loss(generator: torch.Generator) -> Callable[[slice], RowLoss]:

@@ -11,14 +11,14 @@ from typing import Any
 import yaml
 
 from paredown.errors import ParedownError, first_line
-from paredown.options import CompressOptions, DataOptions, DistillOptions, PruneOptions, TrainOptions, build
+from paredown.options import CompressOptions, DataOptions, DistillOptions, FinetuneOptions, PruneOptions, build
 
 VERSION = 1
 _COMMANDS: dict[str, type[DataOptions]] = {
     "compress": CompressOptions,
     "prune": PruneOptions,
     "distill": DistillOptions,
-    "finetune": TrainOptions,
+    "finetune": FinetuneOptions,
     "eval": DataOptions,
 }
 _KEYS = ("version", "description", "model", "data", "output", "options", "steps")

@@ -23,12 +23,12 @@ def model_card(record: dict[str, Any], source_folder: Path | None) -> str:
     base = record["source"].get("student", record["source"]["name"])
     header, *rows = ([_escape(cell) for cell in row] for row in summary(record))
     table = [header, ["---", *["---:"] * (len(header) - 1)], *(r if len(r) > 1 else [f"**{r[0]}**"] for r in rows)]
-    loader = "`paredown.load` alone" if "uneven" in record["models"][-1] else "plain `from_pretrained`"
+    loader = "`paredown.load` alone" if not record["models"][-1]["stock"] else "plain `from_pretrained`"
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
         f"# A smaller {_escape(record['source']['name'])}\n",
         f"Made from {_escape(base)} with `paredown {record['command']}`. The licence of that model applies.",
-        f"It loads with {loader}. The figures are from held-out text; `report.html` has more.\n",
+        f"It loads with {loader}. The figures are from held-out data; `report.html` has more.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "",
         *(f"{_escape(remark)}\n" for remark in remarks(record)),

@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from paredown.report.summary import remarks, summary
+from paredown.report.summary import MAIN, QUALITY, remarks, summary
 from paredown.sizes import format_count, format_layers, format_seconds
 
 _CURVE_POINTS = 150
@@ -23,8 +23,53 @@ def render_page(record: dict[str, Any]) -> str:
         record=record,
         table=summary(record),
         remarks=remarks(record),
+        remains=_remains(record) if "plan" in record else None,
+        tradeoff=_tradeoff(record),
         curves=_curves(record["training"]["history"]) if "training" in record else None,
     )
+
+
+def _remains(record: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By tower: its kept and dropped layers, and the share that remains of each branch in each of its layers."""
+    towers = {}
+    for (name, before), after in zip(
+        record["models"][0]["layers"].items(), record["models"][-1]["layers"].values(), strict=True
+    ):
+        kept = dict(zip(record["plan"]["layers"].get(name, range(len(before))), after, strict=False))
+        shares = {
+            branch: [kept[layer][branch] / block[branch] if layer in kept else 0 for layer, block in enumerate(before)]
+            for branch in before[0]
+        }
+        towers[name] = {
+            "kept": list(kept),
+            "dropped": [n for n in range(len(before)) if n not in kept],
+            "shares": shares,
+        }
+    return towers
+
+
+def _tradeoff(record: dict[str, Any]) -> dict[str, Any] | None:
+    """Quality on the first source against size, in percent of the plot. Both axes start at zero."""
+    models = [*record["models"], *record.get("sweep", ())]
+    figures: list[dict[str, float]] = [next(iter(model.get("quality", {}).values()), {}) for model in models]
+    figures[0] = {"top1_agreement": 1.0} | figures[0]
+    key = next((key for key in MAIN if all(key in each for each in figures)), None)
+    if key is None or len({model["parameters"] for model in models}) < 3:
+        return None
+    (title, form), largest = QUALITY[key], max(model["parameters"] for model in models)
+    top = 1.05 * max(1e-6, *(each[key] for each in figures))
+    points = [
+        {
+            "name": model["name"],
+            "parameters": model["parameters"],
+            "value": form.format(each[key]),
+            "x": round(96 * model["parameters"] / largest, 2),
+            "y": round(100 - 100 * each[key] / top, 2),
+            "trained": model["name"] == "recovered",
+        }
+        for model, each in zip(models, figures, strict=True)
+    ]
+    return {"title": title, "top": form.format(top), "points": sorted(points, key=lambda point: point["parameters"])}
 
 
 def _curves(history: dict[str, Any]) -> dict[str, Any] | None:

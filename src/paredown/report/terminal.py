@@ -51,15 +51,28 @@ def show_inspection(found: dict[str, Any]) -> None:
 
 def _show_candidates(console: Console, found: dict[str, Any], shapes: list[dict[str, Any]]) -> None:
     shown = shapes[:: -(-len(shapes) // _MOST_SHAPES)]
-    fields = [field for field in _FIELDS if any(shape.get(field) != found["shape"].get(field) for shape in shown)]
-    rows = [[*(_FIELDS[field] for field in fields), "parameters", "share", "FLOPs", "weights", "KV cache"]]
+    fields = [
+        f
+        for own in _FIELDS
+        for f, size in found["shape"].items()
+        if f.rpartition(".")[2] == own and any(s[f] != size for s in shown)
+    ]
+    titles = (
+        " ".join([*(part.removesuffix("_config") for part in config), _FIELDS[own]])
+        for *config, own in (f.split(".") for f in fields)
+    )
+    rows = [[*titles, "parameters", "share", "FLOPs", "weights", "KV cache"]]
     for shape in (found | found["shape"], *shown):
         counts = [f"{shape['parameters']:,}", f"{shape['parameters'] / found['parameters']:.1%}"]
         costs = format_count(shape["flops"]), format_bytes(shape["bytes"]), format_bytes(shape["kv_cache_bytes"])
         rows.append([*(str(shape[field]) for field in fields), *counts, *costs])
     some = f"{len(shown)} of the {len(shapes)} shapes" if len(shown) < len(shapes) else "the shapes"
     console.print(f"The original, and {some} that meet the size. Pruning measures which loses least.")
-    console.print(f"FLOPs are for one token, and the cache for one sequence, at a context of {found['context']:,}.")
+    if found["reads_images"]:
+        rows = [row[:-1] for row in rows]
+        console.print(f"FLOPs are those of the blocks, for one image and any text of {found['context']:,} tokens.")
+    else:
+        console.print(f"FLOPs are for one token, and the cache for one sequence, at a context of {found['context']:,}.")
     console.print(_table(rows, padding=0))
 
 

@@ -1,14 +1,15 @@
 """What calibration, training and evaluation need to know of a kind of model."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from paredown.data.samples import Encoder
+from paredown.data.samples import Encoder, count_tokens
+from paredown.family import Tower
 from paredown.hardware import Hardware
 
 
@@ -19,16 +20,32 @@ class Batch:
     scored: Tensor  # (rows, positions): the prediction made here counts
     labels: Tensor  # the right class of each prediction that counts; negative where it is not known
     samples: Sequence[Any] = ()  # what its rows were made from
+    towers: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with images: each one's two masks
+    embeds: bool = False  # its features are embeddings, which no head reads
 
     @cached_property  # reading it waits for the device
     def tokens(self) -> int:
-        return int(torch.count_nonzero(self.real))
+        return count_tokens(self.samples) if self.towers else int(torch.count_nonzero(self.real))
+
+    @property
+    def row_weights(self) -> Tensor:
+        """For embeddings: the images together count as much as the texts."""
+        rows, images = len(self.labels), len(self.samples)
+        return rows / 2 / torch.where(torch.arange(rows, device=self.labels.device) < images, images, rows - images)
+
+    def within(self, tower: Tower) -> "Batch":
+        """With the masks of the tokens that pass through one tower."""
+        if not self.towers:
+            return self
+        real, scored = self.towers[tower.name]
+        return replace(self, real=real, scored=scored, towers={})
 
 
 class Task(Protocol):
     loader: Any  # transformers' Auto class
     classes: Any  # its model classes, by config class
     generates: bool  # it predicts the next token, and so can write its own data
+    sees: bool  # it reads images
 
     def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder: ...
 

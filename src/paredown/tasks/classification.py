@@ -18,6 +18,7 @@ from paredown.tasks.language import collate, group_by_length
 
 class Classification:
     loader, classes, generates = AutoModelForSequenceClassification, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, False
+    sees = False
 
     def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder:
         if config.num_labels < 2 or config.problem_type in ("regression", "multi_label_classification"):
@@ -52,7 +53,7 @@ class _RowEncoder(Encoder):
         super().__init__(tokenizer, length)
         self.classes = {name.lower(): number for number, name in names.items()} | {str(n): n for n in names}
 
-    def pieces(self, documents: Iterable[Document]) -> Iterator[Document]:
+    def pieces(self, documents: Iterable[Any]) -> Iterator[Document]:
         for document in documents:
             if isinstance(document, Example):
                 yield document

@@ -17,6 +17,7 @@ _ALIGN = 16  # few distinct shapes: the CPU's matrix kernels are compiled for ea
 
 class LanguageModelling:
     loader, classes, generates = AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING, True
+    sees = False
 
     def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder:
         return Encoder(tokenizer, length, ends)

@@ -113,8 +113,12 @@ class _Run:
     def _agree(self, batches: Sequence[Any]) -> tuple[list[Pass], Counter[str]]:
         """As many passes as the busiest process has, since each pass may wait for all; and the counts of all."""
         parts = self.team.gather([self.objective.counts(batch) for batch in batches])
-        idle = max(map(len, parts)) - len(batches)
-        passes = [(batch, 1.0) for batch in batches] + [(self.validation[-1], 0.0) for _ in range(idle)]
+        # Where batches of two kinds take turns, an idle pass must be of the kind that the others are making.
+        idle = (
+            self.validation[-1 - (number + 1) % self.objective.kinds]
+            for number in range(len(batches), max(map(len, parts)))
+        )
+        passes = [(batch, 1.0) for batch in batches] + [(batch, 0.0) for batch in idle]
         return passes, sum((Counter(counts) for part in parts for counts in part), Counter())
 
     def _keep_time(self, step: int, seconds: float) -> None:

@@ -40,6 +40,7 @@ class Objective(nn.Module):
     """
 
     keeps: Literal["best", "last"] = "best"
+    kinds = 1  # of batches, which take turns and need not use the same parameters
     entries: ClassVar[tuple[str, ...]] = ()  # methods besides `forward` that use the parameters
 
     def __init__(self) -> None:

@@ -33,7 +33,7 @@ class Updater:
         means, sums = Counter[str](), dict[int, Tensor]()
         for number, (batch, weight) in enumerate(passes, 1):
             if self.processes > 1:
-                objective.set_requires_all_reduce(number == len(passes))  # type: ignore[operator]
+                objective.set_requires_all_reduce(number == len(passes) or objective.kinds > 1)  # type: ignore[operator]
             losses = {name: weight * loss / max(counts[name], 1) for name, loss in objective(batch, self.name).items()}
             values = torch.stack(list(losses.values()))
             (values.sum() * self.processes).backward()  # gradients are averaged over the processes

@@ -1,0 +1,40 @@
+"""A model's image processor, in transformers' form that needs no torchvision."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers.utils import logging
+
+from paredown.errors import ParedownError, first_line
+
+
+def split_processor(tokenizer: Any, processor: Any) -> tuple[Any, Any]:
+    """The tokenizer and the image processor. What AutoProcessor gives may hold both."""
+    inner = getattr(processor, "tokenizer", None)
+    return inner if tokenizer is None else tokenizer, getattr(processor, "image_processor", processor)
+
+
+def read_processor(folder: Path | None, name: str, loaded: bool) -> Any:
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    if folder is None or not any(folder.glob("*processor_config.json")):
+        fix = "Pass it as processor=" if loaded else "Add its preprocessor_config.json to the folder"
+        raise ParedownError(f"{name} has no image processor. {fix}.")
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would advise installing torchvision
+    try:
+        return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise ParedownError(f"The image processor of {name} cannot be loaded: {first_line(error)}.") from error
+    finally:
+        logging.set_verbosity(before)
+
+
+def same_pixels(*processors: Any) -> bool:
+    """Whether they make the same of one picture. Their two backends round differently."""
+    grey = len(torch.atleast_1d(torch.tensor(processors[0].image_mean))) == 1
+    picture = Image.radial_gradient("L").resize((96, 64)).convert("L" if grey else "RGB")
+    first, *others = (processor(picture, return_tensors="pt")["pixel_values"] for processor in processors)
+    return all(other.shape == first.shape and torch.allclose(other, first, atol=0.04) for other in others)

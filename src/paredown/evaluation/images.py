@@ -1,0 +1,160 @@
+"""Each image task's own metrics, closeness to a reference model, and the cost of one sample."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from PIL import ImageOps
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from paredown.data.samples import count_tokens, describe
+from paredown.evaluation.quality import finite, means_of, sums_of
+from paredown.evaluation.ranking import Ranking, rank
+from paredown.evaluation.texts import answer_accuracy, caption_scores
+from paredown.hardware import Hardware
+from paredown.losses import chunks
+from paredown.progress import Advance
+from paredown.tasks.images import Eye, Shot
+from paredown.tasks.retrieval import Retrieval
+from paredown.tasks.segmentation import Segmentation
+from paredown.tasks.speaking import Captioning, VisualQuestions
+
+_SCALES = 0.5, 0.75, 1.0, 1.25, 1.5, 1.75  # as Segmenter's authors have them, each also mirrored
+_PIXEL_STRIDE = 37  # closeness is measured on some pixels, since the logits of all would fill the memory
+_HEADLINES = ("accuracy", "image_to_text_r1", "cider", "vqa_accuracy", "miou")
+
+
+class ImageExam:
+    """Scores models on the same images, each through its own processor. The first must stay in memory."""
+
+    def __init__(self, held_out: Mapping[str, Sequence[Any]], hardware: Hardware, multi_scale: bool = False) -> None:
+        self.held_out, self.hardware, self.multi_scale = held_out, hardware, multi_scale
+        self.tokens = sum(map(count_tokens, held_out.values()))
+        self.reference: Any = None
+        self.features: dict[str, Tensor] = {}  # the reference's
+        self.rankings: dict[str, Ranking] = {}
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {name: describe(shots) | {"images": len(_scenes(shots))} for name, shots in self.held_out.items()}
+
+    @torch.no_grad()
+    def score(self, model: Any, eye: Eye, advance: Advance) -> dict[str, Any]:
+        """`quality` by source, the first source's main figure, and the FLOPs and seconds of one sample."""
+        self.reference, figures, task = self.reference or model, {}, eye.task
+        for name, given in self.held_out.items():
+            shots: list[Any] = [shot for each in given for shot in eye.recode(each)]
+            if isinstance(task, Retrieval):
+                ranking = rank(model, shots, task, self.hardware, advance)
+                first = self.rankings.setdefault(name, ranking)
+                figures[name] = ranking.figures | ({} if first is ranking else ranking.against(first))
+                finite([ranking.logits.sum().item()], name)
+            else:
+                figures[name] = self._predictions(model, shots, name, advance) | self._own(model, shots)
+        headline = next(iter(figures.values()))
+        return (
+            {key: headline[key] for key in _HEADLINES if key in headline}
+            | self._cost(model, shots)
+            | {"quality": figures}
+        )
+
+    def _groups(self, shots: Sequence[Shot]) -> Iterator[Sequence[Shot]]:
+        count = max(1, self.hardware.pass_tokens // len(shots[0]))
+        return (shots[start : start + count] for start in range(0, len(shots), count))
+
+    def _predictions(self, model: Any, shots: Sequence[Shot], name: str, advance: Advance) -> dict[str, float]:
+        """On the samples as they are trained on. A model with other tokens or windows is not compared."""
+        task, found, labels = shots[0].eye.task, [], []
+        stride = _PIXEL_STRIDE if isinstance(task, Segmentation) else 1
+        for group in self._groups(shots):
+            (batch,) = task.collate(group, group[0].eye, self.hardware)
+            found.append(task.features(model, batch)[::stride].to("cpu", copy=True))
+            labels.append(batch.labels[::stride].cpu())
+            advance(batch.tokens)
+        features, known, sums = torch.cat(found), torch.cat(labels), Counter[str]()
+        theirs, device = self.features.setdefault(name, features), self.hardware.device
+        compared = theirs is not features and len(theirs) == len(features)
+        for rows in chunks(features, 256 if isinstance(task, Captioning) else 16_384):
+            reference = task.head(self.reference)(theirs[rows].to(device)) if compared else None
+            sums.update(sums_of(task.head(model)(features[rows].to(device)), reference, known[rows].to(device), True))
+        figures = means_of(sums, len(features), name)
+        plain = not isinstance(task, Captioning | Segmentation)
+        return {key: value for key, value in figures.items() if plain or key not in ("accuracy", "top5")}
+
+    def _own(self, model: Any, shots: Sequence[Shot]) -> dict[str, float]:
+        task, labelled = shots[0].eye.task, [shot for shot in _scenes(shots) if shot.label >= 0]
+        if not labelled:
+            return {}
+        if isinstance(task, Segmentation):
+            return self._segmentation(model, task, labelled)
+        if isinstance(task, VisualQuestions):
+            asked = [(shot, *question) for shot in labelled for question in shot.scene.questions if question[1]]
+            each = [
+                replace(shot, texts=tuple((q, None) for q, given in shot.scene.questions if given)) for shot in labelled
+            ]
+            answers = zip(self._write(model, task, each), asked, strict=True)
+            return {"vqa_accuracy": statistics.mean(answer_accuracy(text, given) for text, (_, _, given) in answers)}
+        if isinstance(task, Captioning):
+            written = self._write(model, task, [replace(shot, texts=(("", None),)) for shot in labelled])
+            return caption_scores(written, [shot.scene.captions for shot in labelled])
+        return {}
+
+    def _write(self, model: Any, task: Captioning, shots: Sequence[Shot]) -> list[str]:
+        return [text for group in self._groups(shots) for text in task.write(model, group, self.hardware)]
+
+    def _segmentation(self, model: Any, task: Segmentation, shots: Sequence[Shot]) -> dict[str, float]:
+        """On whole images at their own size, with the pixels of all pooled."""
+        eye, count = shots[0].eye, shots[0].eye.config.num_labels
+        tables = torch.zeros(1 + self.multi_scale, count * count, dtype=torch.long)
+        scales = Counter(max(1.0, scale) for scale in _SCALES)  # no image is made smaller than a window
+        for shot in shots:
+            image = shot.scene.images[0].rgb()
+            right = torch.from_numpy(task.classes_of(shot.scene, eye, image.size)).long()
+            ways = [task.segment(model, image, eye, self.hardware)]
+            if self.multi_scale:
+                ways.append(torch.zeros_like(ways[0]))
+                for scale, times in scales.items():
+                    plain = ways[0] if scale == 1 else task.segment(model, image, eye, self.hardware, scale)
+                    ways[1] += times * (
+                        plain + task.segment(model, ImageOps.mirror(image), eye, self.hardware, scale).flip(2)
+                    )
+            for table, probabilities in zip(tables, ways, strict=True):
+                table += (right * count + probabilities.argmax(0).cpu())[right >= 0].bincount(minlength=count * count)
+        single, *multi = tables.view(-1, count, count)
+        if not single.any():
+            return {}
+        figures = {"miou": mean_iou(single), "pixel_accuracy": (single.trace() / single.sum()).item()}
+        return figures | ({"miou_multi_scale": mean_iou(multi[0])} if multi else {})
+
+    def _cost(self, model: Any, shots: Sequence[Shot]) -> dict[str, float]:
+        """For a sample with one text. The counter knows attention only as plain products."""
+        eye, best = shots[0].eye, math.inf
+        some = [replace(shot, texts=shot.texts[:1]) for shot in next(self._groups(shots))]
+
+        def run(batch: Any) -> None:
+            eye.task.head(model)(eye.task.features(model, batch))[0, 0].item()  # reading a value waits for the device
+
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            run(eye.task.collate(some[:1], eye, self.hardware)[0])
+        batch = eye.task.collate(some, eye, self.hardware)[0]
+        for _ in range(3):
+            start = time.perf_counter()
+            run(batch)
+            best = min(best, time.perf_counter() - start)
+        return {"flops": counter.get_total_flops(), "seconds_per_sample": best / len(some)}
+
+
+def mean_iou(table: Tensor) -> float:
+    """From the pixels by right class and predicted class. A class that is neither present nor predicted is left out."""
+    return (table.diagonal() / (table.sum(0) + table.sum(1) - table.diagonal())).nanmean().item()
+
+
+def _scenes(shots: Sequence[Shot]) -> list[Shot]:
+    """One shot of each."""
+    return list({shot.scene: shot for shot in shots}.values())
