@@ -29,7 +29,7 @@ METHODS = {
     "default": {},
 }
 BATCH, STEPS, TOKENS = 64, 150, 17  # samples in a step; steps of the search, and of retraining on labels; of a sample
-SHARED = {"quiet": True, "device": "cpu", "dtype": "float32", "batch_size": BATCH, "eval_samples": 10_000}
+SHARED = {"quiet": True, "device": "cpu", "dtype": "float32", "batch_size": BATCH, "eval_samples": 5000}
 
 
 def train(data: Path, test: Path, output: Path) -> None:
@@ -37,7 +37,7 @@ def train(data: Path, test: Path, output: Path) -> None:
     sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 256}
     model = ViTForImageClassification(ViTConfig(image_size=28, patch_size=7, num_channels=1, num_labels=10, **sizes))
     processor = ViTImageProcessorPil(size={"height": 28, "width": 28}, image_mean=[0.13], image_std=[0.31])
-    settings = SHARED | {"steps": 1500, "learning_rate": 2e-3, "batch_size": 128, "warmup_steps": 100}
+    settings = SHARED | {"steps": 1000, "learning_rate": 2e-3, "batch_size": 128, "warmup_steps": 100}
     paredown.finetune(model, processor=processor, data=data, eval_data=test, output=output, **settings)
 
 
@@ -67,7 +67,7 @@ def main() -> None:
     folder = arguments.output
     if not (folder / "original").exists():
         train(arguments.train, arguments.test, folder / "original")
-    pyarrow.parquet.write_table(pyarrow.parquet.read_table(arguments.train)[:20_000], folder / "some.parquet")
+    pyarrow.parquet.write_table(pyarrow.parquet.read_table(arguments.train)[:12_000], folder / "some.parquet")
     cases = list(itertools.product(arguments.methods, (0.5, 0.25), range(arguments.seeds)))
     with ProcessPoolExecutor(2, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         results = list(pool.map(partial(run, folder, arguments.test), *zip(*cases, strict=True)))

@@ -296,6 +296,9 @@ def test_a_model_without_fitting_data_says_what_it_needs(data, source, tmp_path)
         paredown.compress(folder, keep="70%")
     with pytest.raises(ParedownError, match="no row with an image and a question"):
         paredown.compress(folder, keep="70%", data=data("vit"))
+    (classes := tmp_path / "classes.txt").write_text("cat\ndog\n")
+    with pytest.raises(ParedownError, match=r"lists 2 classes.*has 6"):
+        prune("vit", data, keep="70%", classes=classes)
     with pytest.raises(ParedownError, match=r"--batch-size does not apply.*reads no images"):
         paredown.compress(source, keep="70%", batch_size=4)
 

@@ -14,7 +14,7 @@ from paredown.checkpoint.source import Source
 from paredown.pruning.repair import Care, Patient, Repair
 from paredown.pruning.survey import Survey
 from paredown.shelf import Shelf
-from paredown.solvers import Surgeon
+from paredown.solvers import Surgeon, removal_prices
 from paredown.tasks import Batch
 from paredown.tuning import strip_attention
 
@@ -241,3 +241,13 @@ def test_the_stream_is_narrowed_without_a_trial_when_no_sample_can_be_held_out(s
     (tmp_path / "a.txt").write_text("The cat sleeps in the garden.")
     result = paredown.prune(source, hidden_size=16, data=tmp_path / "a.txt", **QUICK | {"own_tokens": 0})
     assert (result.model.config.hidden_size, result.record["trials"]) == (16, [])
+
+
+def test_a_units_price_is_what_its_removal_adds_to_the_error_after_a_refit():
+    torch.manual_seed(0)
+    inputs = torch.nn.functional.pad(torch.randn(200, 6) @ torch.randn(6, 6) + 1, (0, 1), value=1).double()
+    weight = torch.randn(4, 7).double() * torch.tensor([0.01, 0.01, 1, 1, 0.1, 0.1, 1])
+    prices, wanted = removal_prices(weight, inputs.T @ inputs, 0, units=3), inputs @ weight.T
+    for gone, kept in (([0], [2, 3, 4, 5, 6]), ([0, 2], [2, 3, 6]), ([0, 1, 2], [6])):
+        error = inputs[:, kept] @ torch.linalg.lstsq(inputs[:, kept], wanted).solution - wanted
+        assert prices[gone].sum().item() == pytest.approx(error.square().sum().item(), rel=1e-2)

@@ -35,7 +35,6 @@ from paredown.paging import placed
 from paredown.shelf import as_bytes
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
-from paredown.tasks.images import Eye, ImageTask
 
 # What travels unchanged from the source to every folder that is made from it.
 TOKENIZER_FILES = (
@@ -145,9 +144,7 @@ class Source:
         return later
 
     def encoder(self, length: int) -> Encoder:
-        if isinstance(self.task, ImageTask):
-            return Eye(self.task, self.structure, self.processor, self.tokenizer, length)
-        return self.task.encoder(self.tokenizer, length, self.structure.config, self.ends)
+        return self.task.encoder(self, length)
 
     @property
     def ends(self) -> set[int]:

@@ -18,11 +18,8 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
     family, generates = structure.family, source.task.generates
     meanings = {tower.depth: f"layers in the {tower.name} tower" for tower in family.towers}
     meanings |= {dim.field: dim.meaning for dim in family.dims.values()}
-    context, each, shapes = (
-        int(options.context or min(16 if source.task.sees else 4096, source.context)),
-        source.dtype.itemsize,
-        [],
-    )
+    context = int(options.context or min(16 if source.task.sees else 4096, source.context))
+    each, shapes = source.dtype.itemsize, []
     if context > source.context:
         raise ParedownError(f"--context {context} is more than the {source.context} tokens that {source.name} holds.")
     if options.asks_for_shape:

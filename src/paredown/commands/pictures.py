@@ -17,6 +17,7 @@ from paredown.options import IMAGE_OPTIONS, TEXT_OPTIONS, DataOptions, DistillOp
 from paredown.progress import Advance
 from paredown.tasks.images import Eye, Shot
 from paredown.tasks.retrieval import Retrieval
+from paredown.tasks.seeing import ImageClassification
 from paredown.tasks.segmentation import Segmentation
 from paredown.tasks.speaking import Captioning, VisualQuestions, written_key
 
@@ -45,6 +46,11 @@ def reader(source: Source, options: DataOptions) -> Callable[..., Reading]:
 def encoder_for(source: Source, length: int, options: DataOptions) -> Encoder:
     if isinstance(encoder := source.encoder(length), Eye):
         encoder.classes = read_classes(options.classes) if options.classes else ()
+        count = source.structure.shape.get("num_labels")
+        if encoder.classes and isinstance(source.task, ImageClassification) and len(encoder.classes) != count:
+            raise ParedownError(
+                f"--classes lists {len(encoder.classes)} classes, and {source.name} has {count}. List all in order."
+            )
         encoder.prompt_form, encoder.augments = options.class_prompt, not getattr(options, "no_augment", False)
     return encoder
 

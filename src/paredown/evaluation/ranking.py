@@ -74,10 +74,8 @@ def recall(scores: Tensor, right: Tensor, k: int) -> float:
 
 def _table(rows: Sequence[Sequence[str | None]], columns: Sequence[str]) -> Tensor:
     """Whether each row has each column's text."""
-    numbers, table = (
-        dict(zip(columns, range(len(columns)), strict=True)),
-        torch.zeros(len(rows), len(columns), dtype=torch.bool),
-    )
+    numbers = {text: number for number, text in enumerate(columns)}
+    table = torch.zeros(len(rows), len(columns), dtype=torch.bool)
     for row, texts in zip(table, rows, strict=True):
         row[[numbers[text] for text in texts if text is not None]] = True
     return table

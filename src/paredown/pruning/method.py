@@ -56,10 +56,8 @@ class Effort:
         care = Care.NONE if options.no_repair else Care.MLP if fast else Care.POLISH
         if images := isinstance(samples[0], Shot):  # their survey allows for repair, and few images make a poor trial
             survey = min(max(tokens // 16, 32 * each), tokens // 2, 65_536)
-        if (
-            fast
-            or not {"on": True, "off": False, "auto": tokens >= _TRIALS_FROM * neurons and not images}[options.trials]
-        ):
+        tries = {"on": True, "off": False, "auto": tokens >= _TRIALS_FROM * neurons and not images}[options.trials]
+        if fast or not tries:
             return cls(int(survey), 0 if fast else max(1024, tokens // 16), 1, int(held_out), care)
         return cls(int(survey), max(2 * neurons, tokens // 32), _TRIALS, int(held_out), care)
 
@@ -72,10 +70,8 @@ class Pruning:
     ) -> None:
         self.source, self.model, self.options, self.hardware = source, model, options, hardware
         self.structure, self.task, self.shelf, self.progress = source.structure, source.task, shelf, progress
-        self.towers, self.depth = (
-            self.structure.family.towers,
-            sum(map(self.structure.depth, self.structure.family.towers)),
-        )
+        self.towers = self.structure.family.towers
+        self.depth = sum(map(self.structure.depth, self.towers))
         self.trials: list[dict[str, Any]] = []
         self.notes: list[str] = []
 
@@ -114,18 +110,13 @@ class Pruning:
         self.patients: dict[str, Patient] = {}
         with self.progress.stage("Scoring", 4 * self.depth) as advance:
             # A backward pass holds all of a block's activations.
-            batches = self.task.batches(
-                samples, replace(self.hardware, pass_tokens=min(self.hardware.pass_tokens, 4096))
-            )
+            hardware = replace(self.hardware, pass_tokens=min(self.hardware.pass_tokens, 4096))
+            batches, model, seed = self.task.batches(samples, hardware), self.model, options.seed
             for tower in self.towers:
-                part, streams = (
-                    structure.part(tower),
-                    Calibration(self.task, tower, batches, self.shelf, 0, self.towers),
-                )
-                survey = Survey(part, streams, options.method, narrows).gather(self.model, options.seed, advance)
-                self.patients[tower.name] = Patient(
-                    self.model, part, self.source.read, self.hardware, survey, options.seed
-                )
+                part = structure.part(tower)
+                streams = Calibration(self.task, tower, batches, self.shelf, towers=self.towers)
+                survey = Survey(part, streams, options.method, narrows).gather(model, seed, advance)
+                self.patients[tower.name] = Patient(model, part, self.source.read, self.hardware, survey, seed)
             self.axes = Axes(survey) if narrows else None
 
     def _choose(

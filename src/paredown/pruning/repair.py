@@ -112,12 +112,7 @@ class Repair:
 
     def _mlp(self, draft: Draft, shape: Shape, last: int, share: float) -> None:
         """Cut neurons, and move the pruned stream to where the original one is: after the block `last`."""
-        streams, branch, full, size = (
-            self.streams,
-            self.mlp,
-            self.part.size("mlp"),
-            self.part.size("mlp", shape),
-        )
+        streams, branch, full, size = self.streams, self.mlp, self.part.size("mlp"), self.part.size("mlp", shape)
 
         def run(block: nn.Module, index: int) -> Tensor:
             return run_branch(block, branch, streams["pruned", index])

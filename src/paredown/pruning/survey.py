@@ -53,9 +53,8 @@ class Survey:
     def __init__(self, part: Part, calibration: Calibration, method: str, widths: bool) -> None:
         """`widths`: whether the stream may be narrowed, for which more is gathered."""
         self.part, self.calibration, self.method, self.widths = part, calibration, method, widths
-        self.costs = replace(
-            Scores.zeros(part), repaired=calibration.task.sees and method == "obs"
-        )  # KL for each prediction
+        repaired = calibration.task.sees and method == "obs"
+        self.costs = replace(Scores.zeros(part), repaired=repaired)  # KL for each prediction
         self.scores = Scores.zeros(part) if method in ("magnitude", "activation") else self.costs
         size = part.size("hidden") * widths
         self.spread = torch.zeros(size, size)  # the covariance of the normalised stream, over all blocks

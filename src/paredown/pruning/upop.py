@@ -59,10 +59,8 @@ class Masks:
                 dim, start = branch.head_dim or branch.dim, self.all[-1].entries.stop if self.all else 0
                 cost = part.block_count({}) - part.block_count({part.dims[dim].field: part.size(dim) - 1})
                 self.all.append(Mask(tower, block, branch, slice(start, start + part.size(dim)), cost))
-        self.costs, self.attends = (
-            self._each([m.cost for m in self.all]),
-            self._each([m.branch.head_dim is not None for m in self.all]),
-        )
+        self.costs = self._each([mask.cost for mask in self.all])
+        self.attends = self._each([mask.branch.head_dim is not None for mask in self.all])
         total, self.parameters = structure.count(), size_of(structure, options, bytes_each)
         self.removed = total - self.parameters
         ways = self._allocations(options)

@@ -1,6 +1,6 @@
 """What calibration, training and evaluation need to know of a kind of model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -47,7 +47,9 @@ class Task(Protocol):
     generates: bool  # it predicts the next token, and so can write its own data
     sees: bool  # it reads images
 
-    def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder: ...
+    def encoder(self, model: Any, length: int) -> Encoder:
+        """For a model as a source has it: with its `structure`, `tokenizer`, `processor` and `ends`."""
+        ...
 
     def batches(self, samples: Sequence[Any], hardware: Hardware) -> list[Batch]:
         """All samples, in batches that each suit one forward pass."""

@@ -1,6 +1,6 @@
 """One class for a text, or for a pair of texts."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +20,11 @@ class Classification:
     loader, classes, generates = AutoModelForSequenceClassification, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, False
     sees = False
 
-    def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder:
+    def encoder(self, model: Any, length: int) -> Encoder:
+        config = model.structure.config
         if config.num_labels < 2 or config.problem_type in ("regression", "multi_label_classification"):
             raise ParedownError("This model gives scores, not one class out of several. paredown cannot measure that.")
-        return _RowEncoder(tokenizer, length, config.id2label)
+        return _RowEncoder(model.tokenizer, length, config.id2label)
 
     def batches(self, samples: Sequence[Sample], hardware: Hardware) -> list[Batch]:
         return [self._batch(group, hardware) for group in group_by_length(samples, hardware)]

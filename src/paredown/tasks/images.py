@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -130,7 +130,7 @@ class Eye(Encoder):
     def processed(self, images: Sequence[Image.Image]) -> Tensor:
         grey = getattr(getattr(self.config, "vision_config", self.config), "num_channels", 3) == 1
         images = [image.convert("L") if grey else image for image in images]
-        return self.processor(images, return_tensors="pt", input_data_format=None)["pixel_values"]
+        return self.processor(images, return_tensors="pt")["pixel_values"]
 
     def tokens(self, texts: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
         """Their ids, and which of those the model attends to."""
@@ -162,8 +162,8 @@ class ImageTask:
     needs, columns, labels = "one image", "the column image", "label"  # for messages
     couples = False  # the loss on its labels compares the samples of a batch
 
-    def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder:
-        raise NotImplementedError("images go through an Eye")
+    def encoder(self, model: Any, length: int) -> Encoder:
+        return Eye(self, model.structure, model.processor, model.tokenizer, length)
 
     def shots(self, scene: Scene, eye: Eye) -> list[Shot]:
         return [eye.shot(scene)]

@@ -1,6 +1,6 @@
 """Next-token prediction."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -19,8 +19,8 @@ class LanguageModelling:
     loader, classes, generates = AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING, True
     sees = False
 
-    def encoder(self, tokenizer: Any, length: int, config: Any, ends: Collection[int]) -> Encoder:
-        return Encoder(tokenizer, length, ends)
+    def encoder(self, model: Any, length: int) -> Encoder:
+        return Encoder(model.tokenizer, length, model.ends)
 
     def batches(self, samples: Sequence[Sample], hardware: Hardware) -> list[Batch]:
         return [collate([[sample] for sample in group], hardware) for group in group_by_length(samples, hardware)]

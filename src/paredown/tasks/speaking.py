@@ -55,7 +55,7 @@ class Captioning(ImageTask):
         return model.text_decoder.cls
 
     @torch.no_grad()
-    def write(self, model: Any, shots: Sequence[Shot], hardware: Hardware, longest: int | None = None) -> list[str]:
+    def write(self, model: Any, shots: Sequence[Shot], hardware: Hardware) -> list[str]:
         """The likeliest token at each step, for each of the shots' prompts."""
         eye, config = shots[0].eye, model.config.text_config
         context = self._context(model, self._given(shots, eye, hardware))
@@ -63,7 +63,7 @@ class Captioning(ImageTask):
             input_ids=torch.full(
                 (len(context["encoder_hidden_states"]), 1), config.bos_token_id, device=hardware.device
             ),
-            max_new_tokens=min(longest or self.longest, config.max_position_embeddings - 1),
+            max_new_tokens=min(self.longest, config.max_position_embeddings - 1),
             eos_token_id=config.sep_token_id,
             pad_token_id=config.pad_token_id,
             do_sample=False,
