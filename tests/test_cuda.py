@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import chats
 import families
 import pictures
 import pytest
@@ -88,3 +89,15 @@ def test_models_of_images_are_compressed_on_the_gpu(name, method, tmp_path):
     record = paredown.compress(pictures.make(name), **options).record
     assert torch.cuda.get_device_name() in record["protocol"]["hardware"]
     assert record["models"][-1]["flops"] < record["models"][0]["flops"]
+
+
+@pytest.mark.parametrize("name", chats.NAMES)
+@pytest.mark.parametrize("vision", ["on", "off"])
+def test_chat_models_that_see_are_compressed_on_the_gpu(name, vision, tmp_path):
+    data = pictures.table(tmp_path / "rows.parquet", chats.rows(120))
+    options = {"hidden_size": 48, "data": data, "steps": 12, "batch_size": 8, "train_vision": vision}
+    judge = {"feature_model": pictures.save("clip", tmp_path / "judge")} if name == "janus" else {}
+    record = paredown.compress(chats.make(name), processor=chats.make_processor(name), **options, **judge).record
+    assert torch.cuda.get_device_name() in record["protocol"]["hardware"]
+    pruned, recovered = (model["quality"]["rows.parquet"]["kl"] for model in record["models"][1:])
+    assert recovered < 1.1 * pruned

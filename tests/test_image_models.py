@@ -65,11 +65,11 @@ def test_the_user_is_told_when_uneven_would_lose_much_less(data):
         if name.endswith("out_proj.weight"):
             parameter.data[:, 8:] = 0
     stock, uneven = (
-        prune("clip", data, model, keep="80%", uneven=uneven, trials="on", effort="normal").record
-        for uneven in (False, True)
+        prune("clip", data, model, keep="80%", uneven=uneven, effort="normal").record for uneven in (False, True)
     )
     assert any("--uneven would lose" in note for note in stock["notes"]) and not uneven["notes"]
-    assert min(trial["kl"] for trial in uneven["trials"]) < min(trial["kl"] for trial in stock["trials"]) / 2
+    turned = [1 - next(iter(record["models"][-1]["quality"].values()))["image_cosine"] for record in (stock, uneven)]
+    assert turned[1] < turned[0] / 2
 
 
 def test_sizes_can_be_given_for_each_tower(data):
@@ -115,7 +115,7 @@ def test_compression_needs_no_labels(name, tmp_path):
         "image_cosine",
         "text_cosine",
     }
-    assert ("Writing texts" in record["seconds"]) == name.startswith("blip")
+    assert ("Writing data" in record["seconds"]) == name.startswith("blip")
 
 
 def test_zero_shot_classes_come_from_a_file_and_all_of_them_compete(data, tmp_path):
@@ -314,7 +314,8 @@ def test_a_student_that_matches_no_features_is_still_taught_each_image_anew(data
 
 
 def test_a_recipe_runs_on_images_with_adapters(data, tmp_path):
-    steps = [{"prune": {"keep": "70%", "effort": "fast"}}, *[{"distill": {"steps": 2, "lora": 2}}] * 2, "eval"]
+    steps = [{"prune": {"keep": "70%", "effort": "fast"}}, *[{"distill": {"steps": 2, "lora": 2}}] * 2]
+    steps.append({"eval": {"data": str(data("blip questions"))}})
     (recipe := tmp_path / "recipe.yaml").write_text(json.dumps({"version": 1, "steps": steps}))
     model = pictures.save("blip questions", tmp_path / "blip")
     result = paredown.run(recipe, model=model, data=data("blip questions"), output=tmp_path / "small", **QUICK)

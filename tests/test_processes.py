@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import chats
 import pictures
 import pytest
 import torch
@@ -28,6 +29,9 @@ CASES = {
 }
 IMAGE_MODELS = "clip", "blip retrieval", "segmenter"
 IMAGES = pictures.QUICK | {"keep": "60%", "effort": "fast", "steps": 3, "batch_size": 6, "parallel": "fsdp"}
+IMAGES |= {"no_repair": True}
+TALKS = chats.QUICK | {"intermediate_size": 64, "no_repair": True, "steps": 3, "batch_size": 3, "parallel": "fsdp"}
+TALKERS = {"janus": TALKS | {"feature_model": "none"}, "smolvlm": TALKS | {"train_vision": "off"}}
 SCRIPT = """
 import contextlib, json, os, signal, sys
 from pathlib import Path
@@ -57,6 +61,8 @@ paredown.run(folder / "recipe.yaml", output=folder / "recipe")
 for name in ("clip", "blip retrieval", "segmenter"):
     options = json.loads(sys.argv[4]) | {"data": folder / f"{name}.parquet", "output": folder / f"small {name}"}
     paredown.compress(folder / name, **options)
+for name, options in json.loads(sys.argv[5]).items():
+    paredown.compress(folder / name, data=folder / "talks.parquet", output=folder / f"small {name}", **options)
 (folder / f"held-{rank}.json").write_text(json.dumps(held))
 """
 
@@ -76,9 +82,13 @@ def folder(source, data, tmp_path_factory):
     for name in IMAGE_MODELS:
         pictures.save(name, folder / name)
         pictures.table(folder / f"{name}.parquet", pictures.rows(name, 60))
+    for name in TALKERS:
+        chats.save(name, folder / name)
+    imageless = ({"questions": [f"what is {number}?"], "answers": ["red"]} for number in range(40))
+    pictures.table(folder / "talks.parquet", [*chats.rows(40), *imageless])
     cases = json.dumps({name: BASE | {"data": str(data)} | case for name, case in CASES.items()})
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = [folder / "script.py", source, folder, cases, json.dumps(IMAGES)]
+    script = [folder / "script.py", source, folder, cases, json.dumps(IMAGES), json.dumps(TALKERS)]
     subprocess.run([*torchrun, "--nproc-per-node=2", *script], check=True, timeout=600)
     return folder
 
@@ -115,10 +125,17 @@ def test_models_of_images_train_in_two_processes_as_in_one(name, folder):
         assert_alike(folder / f"small {name}", alone)
 
 
+@pytest.mark.parametrize("name", TALKERS)
+def test_processes_that_get_different_kinds_of_samples_train_as_one(name, folder):
+    assert_alike(
+        folder / f"small {name}", paredown.compress(folder / name, data=folder / "talks.parquet", **TALKERS[name])
+    )
+
+
 def test_fsdp_really_shards_and_ddp_does_not(folder):
     for rank in (0, 1):
         for name, share in json.loads((folder / f"held-{rank}.json").read_text()).items():
-            assert share == pytest.approx(0.5 if name.startswith("fsdp") else 1, abs=0.01)
+            assert share == pytest.approx(1 if name.startswith("ddp") else 0.5, abs=0.01)
 
 
 def test_a_recipe_runs_under_torchrun(folder, tmp_path):

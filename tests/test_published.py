@@ -2,11 +2,14 @@
 
 import random
 
+import chats
 import pictures
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, pipeline
 
+import paredown
 from paredown.cli import main
+from paredown.data.subjects import shown_scenes
 
 pytestmark = pytest.mark.hub
 
@@ -41,3 +44,13 @@ def test_a_pruned_vit_loads_in_a_stock_pipeline_and_follows_the_original(tmp_pat
         pipeline("image-classification", str(m))(image) for m in ("google/vit-base-patch16-224", tmp_path / "small")
     )
     assert {each["label"] for each in original} & {each["label"] for each in small}
+
+
+def test_smolvlm_answers_about_an_image_as_in_stock_transformers(tmp_path):
+    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", shown_scenes()[1].images[0].rgb()
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    model, question = AutoModelForImageTextToText.from_pretrained(name, dtype="float32"), "What color is the circle?"
+    image.save(file := tmp_path / "shapes.png")
+    answer = paredown.generate(model, question, processor=processor, image=file, max_new_tokens=12, dtype="float32")
+    assert answer == chats.stock_answer(model, processor, image, question)
+    assert "red" in answer.lower()

@@ -101,7 +101,12 @@ def test_the_bundled_plans_are_legal_at_the_real_shapes(name, layout, tmp_path):
 
 def test_recipes_are_listed_and_copied_but_never_over_a_file(here, capsys):
     main(["run", "--list"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [GLM, INTERNLM, "progressive"]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [
+        GLM,
+        INTERNLM,
+        "janus-pro-7b-half",
+        "progressive",
+    ]
     main(["run", GLM, "--copy"])
     assert (here / f"{GLM}.yaml").read_bytes() == recipes.bundled()[GLM].read_bytes()
     with pytest.raises(SystemExit):

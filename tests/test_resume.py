@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import chats
 import pytest
 import torch
 import toys
@@ -168,3 +169,16 @@ def test_a_recipe_goes_on_within_its_step(source, data, tmp_path, steps):
     assert_same(found, expected)
     assert steps == [3, 4, 5, 6] and len(found.record["steps"]) == 3
     assert not (tmp_path / "out.work").exists()
+
+
+@pytest.mark.parametrize("vision", ["on", "off"])
+def test_janus_resumes_with_the_drawings_and_answers_that_it_has_written(vision, steps, tmp_path, monkeypatch):
+    folder = chats.save("janus", tmp_path / "janus")
+    options = chats.QUICK | {"intermediate_size": 32, "no_repair": True, "steps": 5, "eval_samples": 4}
+    options |= {"feature_model": "none", "train_vision": vision, "calibration_tokens": 3000, "max_samples": 40}
+    unbroken = paredown.compress(folder, **options)
+    with interrupted(steps, after=2):
+        paredown.compress(folder, output=tmp_path / "out", **options)
+    monkeypatch.setattr("paredown.tasks.drawing.Drawing.complete", None)
+    assert_same(paredown.compress(folder, output=tmp_path / "out", resume=True, **options), unbroken)
+    assert steps == [3, 4, 5]

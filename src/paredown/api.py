@@ -114,9 +114,15 @@ def inspect(model: Any, **options: Any) -> dict[str, Any]:
 
 
 def generate(
-    model: Any, prompt: str, *, tokenizer: Any = None, stream: Callable[[str], object] | None = None, **options: Any
+    model: Any,
+    prompt: str,
+    *,
+    tokenizer: Any = None,
+    processor: Any = None,
+    stream: Callable[[str], object] | None = None,
+    **options: Any,
 ) -> str:
-    """Answer a prompt, through the model's chat template.
+    """Answer a prompt through the model's chat template, perhaps about an `image`; or draw it into the file `output`.
 
     answer = paredown.generate("small", "Why is the sky blue?", stream=print)  # `stream` gets each piece as it comes
     """
@@ -125,7 +131,7 @@ def generate(
 
     pieces = []
     with _running():
-        for piece in generate(_source(model, tokenizer), prompt, checked):
+        for piece in generate(_source(model, tokenizer, processor), prompt, checked):
             pieces.append(piece)
             if stream:
                 stream(piece)

@@ -12,7 +12,7 @@ from paredown.errors import ParedownError
 from paredown.families import family_of
 from paredown.family import Family, Shape, Tower
 from paredown.hardware import Hardware
-from paredown.structure import UNEVEN, Structure, block_shapes, sized_config
+from paredown.structure import UNEVEN, Structure, block_shapes, sized_config, tower_config
 
 
 def skeleton(kind: Any, config: Any) -> Any:
@@ -40,7 +40,7 @@ def _make_uneven(model: Any) -> None:
             if tower.resizable:
                 resize(blocks[number], family, tower, shape)
             else:
-                own = sized_config(family, model.config, shape)
+                own = tower_config(sized_config(family, model.config, shape), tower)
                 numbered = "layer_idx" in signature(type(blocks[number])).parameters
                 blocks[number] = type(blocks[number])(own, *[number] * numbered)
 

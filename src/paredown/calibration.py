@@ -1,8 +1,9 @@
 """Carries calibration data through a tower one block at a time, and sums statistics on the way."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from paredown.shelf import Shelf
 from paredown.taps import bypass, intercept
 from paredown.tasks import Batch, Task
 
+_MOST_LIFT = 8.0
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Calibration:
     """Some batches, and named streams of them that wait on a shelf between blocks.
 
-    The last `held_out` batches are for checking, and must stay out of all statistics.
+    The last `held_out` batches are for checking, and must stay out of all statistics. Batches are known by their
+    number among all that were given, of which only those that pass through the tower are kept.
     """
 
     def __init__(
@@ -33,13 +36,19 @@ class Calibration:
     ) -> None:
         """`towers` are all of the model's. The others are skipped wherever that changes nothing."""
         self.task, self.tower, self.shelf, self.others = task, tower, shelf, [t for t in towers if t is not tower]
-        self.inputs, self.batches = batches, [batch.within(tower) for batch in batches]
+        self.inputs = {index: batch for index, batch in enumerate(batches) if batch.passes(tower)}
+        self.batches = {index: batch.within(tower) for index, batch in self.inputs.items()}
+        self.prose = task.generates or (task.talks and not tower.tokens)  # it is a language model
+        self.visual = task.sees and not self.prose  # it meets nothing that is unlike its calibration data
         self.emphasis = 1.0  # how many times the weight of another token has one that a head reads
-        self.all = range(len(batches))
-        self.learning, self.held_out = self.all[: len(batches) - held_out], self.all[len(batches) - held_out :]
+        self.all = list(self.batches)
+        self.learning = [index for index in self.all if index < len(batches) - held_out]
+        self.held_out = self.all[len(self.learning) :]
         self.tokens = sum(self.batches[index].tokens for index in self.learning)
         self.earlier: Mapping[str, Calibration] = {}  # of towers whose streams have passed their last block
-        self.calls: dict[Hashable, list[list[_Call]]] = {}  # masks and positions, by entered stream, batch and block
+        self.calls: dict[
+            Hashable, dict[int, list[_Call]]
+        ] = {}  # masks and positions, by entered stream, batch and block
 
     def __getitem__(self, key: tuple[Hashable, int]) -> Tensor:
         return self.shelf[id(self), *key]
@@ -60,16 +69,17 @@ class Calibration:
 
         Where it takes nothing, the first model to enter says how blocks are called.
         """
-        made = []
-        for index, batch in enumerate(self.inputs):
-            given = {name: self.earlier[name][stream, index] for name in self.tower.follows if name in self.earlier}
+        made = {}
+        for index, batch in self.inputs.items():
+            passed = {name: earlier for name, earlier in self.earlier.items() if index in earlier.inputs}
+            given = {name: passed[name][stream, index] for name in self.tower.follows if name in passed}
             with (
                 self._skipping(model, self.tower.follows, given),
                 bypass(model.get_submodule(self.tower.blocks)) as calls,
             ):
                 self.task.features(model, batch)
             self[stream, index] = calls[0][0][0]
-            made.append([(args[1:], kwargs) for args, kwargs in calls])
+            made[index] = [(args[1:], kwargs) for args, kwargs in calls]
         self.calls[stream] = made if self.tower.follows else next(iter(self.calls.values()), made)
 
     def call(self, block: nn.Module, number: int, stream: Tensor, index: int, entered: Hashable = None) -> Tensor:
@@ -91,10 +101,26 @@ class Calibration:
         with self._skipping(model, needed, {}), bypass(model.get_submodule(self.tower.blocks), stream):
             return self.task.features(model, self.inputs[index])
 
+    def balance(self, indices: Sequence[int]) -> dict[str, float]:
+        """For each kind of batch, the weight of one prediction: all of one kind together weigh 1."""
+        counts = Counter[str]()
+        for index in indices:
+            counts[self.inputs[index].kind] += len(self.inputs[index].labels)
+        return {kind: 1 / max(1, count) for kind, count in counts.items()}
+
     def counted(self, index: int) -> Tensor:
-        """(rows, positions): the root of each token's weight."""
-        batch = self.batches[index]
-        return batch.real if self.emphasis == 1 else torch.where(batch.scored, self.emphasis**0.5, batch.real)
+        """(rows, positions): the root of each token's weight. Few answers are lifted to the weight of many codes."""
+        batch, lift = self.batches[index], max(self.emphasis, self._rarity)
+        if lift == 1:
+            return batch.real
+        if batch.kind:
+            return batch.real * (lift / self._rarity) ** 0.5
+        return torch.where(batch.scored, lift**0.5, batch.real * (lift / self.emphasis) ** 0.5)
+
+    @cached_property
+    def _rarity(self) -> float:
+        balance = self.balance(self.all)
+        return min(balance.get("", 0) / min(balance.values(), default=1), _MOST_LIFT) or 1.0
 
     @contextmanager
     def _skipping(self, model: Any, needed: Collection[str], given: Mapping[str, Tensor]) -> Iterator[None]:

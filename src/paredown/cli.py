@@ -69,7 +69,7 @@ def inspect(model: Model, /, options: Flags[InspectOptions], json: Json = False)
 
 
 def generate(model: Model, prompt: Annotated[str, arg(metavar="PROMPT")], /, options: Flags[GenerateOptions]) -> None:
-    """Answer a prompt, through the model's chat template."""
+    """Answer a prompt through the model's chat template, perhaps about an image; or draw it."""
     api.generate(model, prompt, stream=lambda piece: print(printable(piece), end="", flush=True), **asdict(options))
     print()
 

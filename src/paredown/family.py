@@ -21,6 +21,7 @@ class Dim:
     per_block: bool = False  # each block keeps its own indices
     key: str | None = ""  # the config's own name for the field, if it has another. None: it is not written
     default: Callable[[Any], int] | None = None  # the size where the config does not give it
+    write: Callable[[Any, int], None] | None = None  # sets whatever else in the config follows from the size
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ class Branch:
 
 @dataclass(frozen=True)
 class Tower:
-    """A stack of equal blocks. Among several, its dimensions start with its `scope`, which its branches leave out."""
+    """A stack of equal blocks. Its dimensions start with its `scope`, which its branches leave out.
+
+    A tower with no scope is the model's main one: its only tower, or the language model of one that sees.
+    """
 
     name: str
     blocks: str  # path of the ModuleList
@@ -72,6 +76,8 @@ class Tower:
     follows: tuple[str, ...] = ()  # the towers on whose output it depends, however indirectly
     pool: str | None = None  # a module after `norm` that attends to all tokens, and has an `mlp` as wide as the blocks'
     tokens: Callable[[Any], int] | None = None  # of one image, by the whole config. None for a tower that reads text
+    root: str = ""  # in a chat model that sees: the module that is called to run it
+    output: str = ""  # and for its vision tower, the module whose output the aligner reads
 
     @property
     def config(self) -> str:
@@ -100,6 +106,16 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Bridge:
+    """Two linear layers outside the towers, with as many neurons between them as the main tower has channels."""
+
+    dim: str  # those neurons
+    first: str
+    second: str
+    reads: bool = False  # the first reads the main tower's output. Otherwise the second writes its input
+
+
+@dataclass(frozen=True)
 class Family:
     """Everything that paredown knows about an architecture. Weights that a config leaves out may be listed."""
 
@@ -111,7 +127,13 @@ class Family:
     norm_offset: float = 0  # a norm's gain is its weight plus this
     fixed_pattern: bool = False  # llama.cpp infers each layer's kind of attention from its number
     kind: str | None = None  # the name of its class, where the task does not settle that
-    narrows: bool = True  # the stream's width can be cut
+    narrows: bool = True  # the main tower's width can be cut
+    bridges: tuple[Bridge, ...] = ()
+    aligner: str = ""  # the module that turns an image's states into the language model's inputs
+    frozen: str | None = None  # the module of an image tokenizer, which is never cut or trained
+    # Checks a config, and gives a copy without the parts that the model never calls.
+    live: Callable[[Any], Any] | None = None
+    unused: str | None = None  # a regex for the tensors of such parts
     # Parts of a parameter's name, and what files have in their place. Only names with the first part are changed.
     stored: tuple[tuple[str, str], ...] = ()
 
@@ -119,6 +141,9 @@ class Family:
         for part, replacement in self.stored if self.stored and self.stored[0][0] in name else ():
             name = name.replace(part, replacement)
         return name
+
+    def is_frozen(self, name: str) -> bool:
+        return self.frozen is not None and name.startswith(f"{self.frozen}.")
 
     @property
     def rotates(self) -> bool:

@@ -13,7 +13,7 @@ from paredown.losses import exact_dtype
 
 STRIPS = "paredown_strips"  # the name of the attention, for transformers
 _STRIP = 128  # queries
-_MOST_PATCHES = 600  # whose attention weights are all held at once
+_MOST_PATCHES = 1100  # whose attention weights are all held at once
 
 
 def rms_norm(stream: Tensor, gain: Tensor, eps: float) -> Tensor:

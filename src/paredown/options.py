@@ -19,11 +19,26 @@ Number = Annotated[int | None, arg(metavar="INT")]
 Share = Annotated[float | str | None, arg(metavar="SHARE")]
 Folder = Annotated[str | None, arg(metavar="DIR")]
 Switch = Literal["auto", "on", "off"]
+GUIDANCE = 5.0  # as Janus's authors have it
 _MAY_BE_ZERO = {"seed", "own_tokens", "long_len", "lora", "save_every", "weight_decay", "anti_loop", "own_share"}
 _MAY_BE_ZERO |= {"on_policy", "soft_weight", "hard_weight", "hidden_weight", "attention_weight", "ignore_label"}
+_MAY_BE_ZERO |= {"draw_share", "vision_weight"}
 # What applies to one kind of model alone.
 TEXT_OPTIONS = ("own_tokens", "own_share", "prompts", "on_policy", "easiest", "long_len", "cache", "vocab_size")
-IMAGE_OPTIONS = ("images", "classes", "class_prompt", "multi_scale", "eval_samples", "batch_size", "no_augment")
+IMAGE_OPTIONS = (
+    *("images", "classes", "class_prompt", "multi_scale"),
+    *("eval_samples", "max_samples", "batch_size", "no_augment"),
+)
+TALK_OPTIONS = (
+    "caption_prompt",
+    "image_splitting",
+    "show_data",
+    "questions",
+    "answers",
+    "train_vision",
+    "vision_weight",
+)
+DRAW_OPTIONS = ("draw_share", "guidance", "feature_model")
 _UPOP_OPTIONS = ("shrink", "allocation", "ratio", "search_steps", "search_rate", "retrain")
 _NOT_UPOP_OPTIONS = (
     *("num_hidden_layers", "intermediate_size", "hidden_size", "num_attention_heads", "num_key_value_heads"),
@@ -67,16 +82,28 @@ class DataOptions(RunOptions):
     eval_tokens: Count = None
     """Tokens measured from each held-out source."""
     eval_samples: Number = None
-    """The same in samples, for a model of images. None: 1000 on a CPU, and 5000 on a GPU."""
+    """The same in samples, for a model of images. None: 1000 on a CPU and 5000 on a GPU; a tenth for chats."""
     multi_scale: bool = False
     """Also score segmentation at six scales, mirrored too."""
+    caption_prompt: Annotated[str, arg(metavar="TEXT")] = "Write a short caption."
+    """For a chat model that sees: the question to which a caption is the answer."""
+    image_splitting: Switch = "auto"
+    """Let SmolVLM cut each image into tiles. auto: as its processor says, but off on a CPU."""
+    draw_share: Share = None
+    """For Janus: the share of samples in which it draws. 0 keeps seeing alone, and 100% drawing. None: half."""
+    guidance: float = GUIDANCE
+    """For Janus: how strongly a drawing is pulled towards its prompt. 1 is no guidance."""
+    feature_model: Annotated[str | None, arg(metavar="MODEL")] = None
+    """For Janus: the CLIP or SigLIP that scores drawings, or none. None: google/siglip-base-patch16-224."""
+    show_data: bool = False
+    """Show held-out images and prompts in the report, in place of built-in ones."""
     quiet: bool = False
     """Show no plan and no progress."""
 
     @property
     def sources(self) -> list[str]:
         listed = [source for name in ("data", "eval_data", "prompts") for source in getattr(self, name, ())]
-        return listed + [path for path in (self.images, self.classes) if path]
+        return listed + [path for path in (self.images, self.classes, getattr(self, "questions", None)) if path]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +116,14 @@ class JobOptions(DataOptions):
     """Plan for this much of the device's memory: 16GB. None: all that it has."""
     batch_size: Number = None
     """Samples in one step, for a model of images. None: by the task and the device."""
+    max_samples: Number = None
+    """Learn from only this many samples of the images. None: all, or as many as there is time to write about."""
     no_augment: bool = False
     """Learn from whole images only, and not from random crops of them."""
+    questions: Annotated[str | None, arg(metavar="FILE")] = None
+    """What a chat model is asked about images that come without questions, one a line. None: built-in ones."""
+    answers: Literal["data", "teacher"] = "data"
+    """teacher: a chat model that sees learns only from the original's answers, never from the data's."""
 
     @property
     def asks_to_write(self) -> bool:
@@ -195,6 +228,8 @@ class TrainOptions(JobOptions):
     """Tokens in the few long samples that keep a long context alive; 0 gives none. None: by the model and device."""
     train_embeddings: Switch = "auto"
     """Train the embeddings and the output head too. auto: for a student with random weights, or 50M tokens or more."""
+    train_vision: Switch = "auto"
+    """Train a chat model's vision tower too. auto: unless it would take most of a CPU's time."""
     lora: Number = None
     """Train adapters of this rank, and merge them on saving; 0 trains all weights. None: only if memory is short."""
     activation_checkpointing: Switch = "auto"
@@ -234,13 +269,15 @@ class DistillOptions(TrainOptions):
     hard_weight: float = 0.0
     """Weight of the cross-entropy with the data's own tokens or labels."""
     hidden_weight: Annotated[float | None, arg(metavar="FLOAT")] = None
-    """Weight of the loss on hidden states. None: 0 for text, and 16 for images."""
+    """Weight of the loss on hidden states. None: 0 for text and chats, and 16 for other models of images."""
     hidden_loss: Literal["mse", "cosine", "hint"] = "mse"
     """mse and cosine compare every block's output; hint is mse on the middle block alone (FitNets)."""
     attention_weight: float = 0.0
     """Weight of the divergence between attention maps."""
+    vision_weight: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """Weight of the MSE and cosine loss on a chat model's image features. None: 1, if its vision tower is trained."""
     prompts: Sources = field(default_factory=list)
-    """Prompts for the teacher to answer: rows as in --data, or a text file with one a line."""
+    """Prompts for the teacher to answer, or for Janus to draw: rows as in --data, or a text file with one a line."""
     own_share: Share = None
     """The share of training that is written by the teacher: 50%. None: a sixth, or more where data is short."""
     on_policy: Share = 0.0
@@ -250,7 +287,7 @@ class DistillOptions(TrainOptions):
 
     @property
     def matches_features(self) -> bool:
-        return bool(self.hidden_weight or self.attention_weight)
+        return bool(self.hidden_weight or self.attention_weight or self.vision_weight)
 
     @property
     def can_cache(self) -> bool:
@@ -273,11 +310,19 @@ class GenerateOptions(RunOptions):
     max_new_tokens: int = 256
     """Stop after this many tokens."""
     temperature: Annotated[float | None, arg(metavar="FLOAT")] = None
-    """Sample at this temperature. None or 0: always take the likeliest token."""
+    """Sample at this temperature. 0: always take the likeliest token. None: 0 for text, and 1 for a drawing."""
     system: Annotated[str | None, arg(metavar="TEXT")] = None
     """A system message."""
     raw: bool = False
     """Continue the prompt as plain text, without the chat template."""
+    image: Annotated[str | None, arg(metavar="FILE")] = None
+    """The image that the prompt is about."""
+    output: Annotated[str | None, arg(aliases=["-o"], metavar="PICTURE.png")] = None
+    """Draw the prompt, and write the picture to this file."""
+    overwrite: bool = False
+    """Replace that file."""
+    guidance: float = GUIDANCE
+    """How strongly a drawing is pulled towards its prompt. 1 is no guidance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -377,7 +422,9 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return [size for size in sizes if parse_size(size)] or values
     if name == "class_prompt":
         _require(isinstance(value, str) and "{}" in value, name, value, "a text with {} in the place of the class")
-    if name in ("output", "classes") or kind is Folder:
+    if name == "caption_prompt":
+        _require(isinstance(value, str) and bool(value.strip()), name, repr(value), "a question")
+    if name in ("output", "classes", "questions", "feature_model", "image") or kind is Folder:
         return _path(name, value)
     if name in ("device", "keep_layers"):
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
@@ -407,7 +454,14 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     elif kind in (int, Number):
         least = 8 if name == "seq_len" else int(name not in _MAY_BE_ZERO)
         _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
-    elif kind is float or name in ("temperature", "epochs", "learning_rate", "search_rate", "hidden_weight"):
+    elif kind is float or name in (
+        "temperature",
+        "epochs",
+        "learning_rate",
+        "search_rate",
+        "hidden_weight",
+        "vision_weight",
+    ):
         may_be_zero = name in _MAY_BE_ZERO or (name == "temperature" and kind is not float)  # generation's is optional
         valid = isinstance(value, int | float) and (0 < value < 1e9 or (may_be_zero and value == 0))
         _require(valid, name, value, "a number, 0 or more" if may_be_zero else "a number above 0")

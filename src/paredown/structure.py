@@ -44,6 +44,7 @@ class Structure:
     def __init__(self, family: Family, model: Any) -> None:
         self.family, self.config, self.kind = family, model.config, type(model)
         self.uneven = block_shapes(family, model.config)
+        self.spare = 0  # parameters that its checkpoint has besides, in parts that are never called
         self.weights: dict[str, Weight] = {}  # every name, tied ones too
         self.tied: dict[str, str] = {}  # name -> the earlier name of the same tensor
         owners: dict[int, str] = {}
@@ -68,13 +69,20 @@ class Structure:
 
     @property
     def tower(self) -> Tower:
-        """The tower, of a family that has only one."""
-        (tower,) = self.family.towers
-        return tower
+        """The main one."""
+        assert self.main
+        return self.main
+
+    @property
+    def main(self) -> Tower | None:
+        return next((tower for tower in self.family.towers if not tower.scope), None)
+
+    def field(self, dim: str) -> str:
+        return self.family.dims[dim].field
 
     def part(self, tower: Tower | None = None) -> "Part":
-        """By default that of the widest tower, by which memory is planned."""
-        if tower:
+        """By default that of the main tower or else the widest, by which memory is planned."""
+        if tower := tower or self.main:
             return Part(self, tower)
         return max(map(self.part, self.family.towers), key=lambda part: part.size("mlp") * part.size("hidden"))
 
@@ -92,7 +100,8 @@ class Structure:
     def groups(self) -> list[list[str]]:
         """All unique parameters, in portions that are small enough to be in memory one at a time."""
         blocks = [self.names(tower, block) for tower in self.family.towers for block in range(self.depth(tower))]
-        return [[name] for name in self.names()] + blocks
+        frozen = list(filter(self.family.is_frozen, self.names()))
+        return [[name] for name in self.names() if not self.family.is_frozen(name)] + [frozen] * bool(frozen) + blocks
 
     def largest_group(self) -> int:
         """Its parameters."""
@@ -176,13 +185,16 @@ class Structure:
 
     def _attended(self, context: int, shape: Shape) -> int:
         """Summed over the layers."""
-        depth, window = shape[self.tower.depth], getattr(self.config, "sliding_window", None) or context
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * depth
+        config = self.part(self.tower).own_config
+        depth, window = shape[self.tower.depth], getattr(config, "sliding_window", None) or context
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
         return sum(min(window, context) if kind == "sliding_attention" else context for kind in kinds[:depth])
 
     def _describe(self, name: str, sizes: Sequence[int]) -> Weight:
         if name in self.family.weights:
             return Weight(_parse(self.family.weights[name], sizes), name)
+        if self.family.is_frozen(name):
+            return Weight(_parse(",".join("?" * len(sizes)), sizes), name)
         for tower in self.family.towers:
             block, _, local = name.removeprefix(tower.blocks + ".").partition(".")
             if block.isdigit() and local in tower.weights:
@@ -200,7 +212,7 @@ class Structure:
             return "embeddings"
         if weight.tower and weight.branch:
             return f"{weight.tower.name} " * (len(self.family.towers) > 1) + weight.branch.name
-        return "other"
+        return "image tokenizer" if self.family.is_frozen(weight.local) else "other"
 
 
 class Part:
@@ -214,6 +226,10 @@ class Part:
             for name, dim in self.family.dims.items()
             if dim.field.startswith(tower.config)
         }
+
+    @property
+    def own_config(self) -> Any:
+        return tower_config(self.config, self.tower)
 
     def own(self, shape: Shape) -> dict[str, int]:
         """This tower's sizes in a shape of the whole model."""
@@ -264,7 +280,14 @@ def sized_config(family: Family, config: Any, shape: Shape) -> Any:
     for field, value in shape.items():
         if (key := keys.get(field, "")) is not None:
             _set(config, key or field, value)
+    for dim in family.dims.values():
+        if dim.write and dim.field in shape:
+            dim.write(config, shape[dim.field])
     return config
+
+
+def tower_config(config: Any, tower: Tower) -> Any:
+    return _get(config, tower.config[:-1]) if tower.config else config
 
 
 def _get(config: Any, field: str) -> Any:

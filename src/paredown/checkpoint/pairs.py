@@ -1,7 +1,9 @@
 """Makes a student and a teacher fit each other."""
 
 import copy
+import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,17 @@ import torch
 from transformers import PreTrainedConfig
 
 from paredown.assembly import skeleton
+from paredown.checkpoint.chatting import name_tokens
 from paredown.checkpoint.source import TOKENIZER_FILES, Source, model_class, read_config
-from paredown.checkpoint.weights import ENTRIES
+from paredown.checkpoint.weights import ENTRIES, Read
 from paredown.data.reading import public_name
 from paredown.errors import ParedownError, first_line
 from paredown.families import family_of
 from paredown.plan import VERSION, Plan
-from paredown.structure import Structure
+from paredown.structure import Structure, sized_config
 from paredown.surgery import cut
+
+_STRANGERS = 0.01  # the share of a chat model's tokens that its teacher may lack
 
 
 def is_bare(student: Any) -> bool:
@@ -40,6 +45,8 @@ def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
     same = config.model_type == teacher.structure.config.model_type
     family = family_of(config.model_type, name, teacher.structure.family.kind if same else None)
     _adopt_outputs(config, teacher, name)
+    if teacher.task.talks and same:
+        config = _with_image_tokens_of(teacher, config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
@@ -49,9 +56,10 @@ def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
     model.name_or_path = teacher.location
     if teacher.generation_config is not None:
         model.generation_config = copy.deepcopy(teacher.generation_config)
-    student = Source(
-        model, teacher.tokenizer if teacher.given_tokenizer or teacher.layout else None, teacher.given_processor
-    )
+    if same and family.frozen:
+        model.load_state_dict(teacher.read(filter(family.is_frozen, teacher.structure.names())), strict=False)
+    own = teacher.given_tokenizer or teacher.layout
+    student = Source(model, teacher.tokenizer if own else None, teacher.processor if own else teacher.given_processor)
     student.name, student.fresh = name, True
     return student
 
@@ -71,31 +79,67 @@ def _adopt_outputs(config: Any, teacher: Source, name: str) -> None:
         text.pad_token_id = None
 
 
+def _with_image_tokens_of(teacher: Source, config: Any) -> Any:
+    """Janus also takes the teacher's image tokenizer, and aligners that fit its own width."""
+    theirs, family = teacher.structure.config, teacher.structure.family
+    config.image_token_id, config.tie_word_embeddings = theirs.image_token_id, theirs.tie_word_embeddings
+    if teacher.task.draws:
+        config.vq_config = copy.deepcopy(theirs.vq_config)
+        config.vision_config.num_image_tokens = theirs.vision_config.num_image_tokens
+    return sized_config(family, config, {teacher.structure.field("hidden"): config.text_config.hidden_size})
+
+
 def in_vocabulary_of(student: Source, teacher: Source) -> Source | None:
     """The teacher, cut down to the student's tokens if those are some of its own. None if their tokenizers differ."""
-    if student.task.sees:
+    if student.task.sees and not student.task.talks:
         return teacher
     ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     if ours == theirs:
         return teacher
     tokens = [theirs.get(token, -1) for token in sorted(ours, key=ours.__getitem__)]
+    if student.task.talks:
+        return _renumbered(student, teacher) if tokens.count(-1) <= _STRANGERS * len(tokens) else None
     if tokens[0] < 0 or tokens != sorted(tokens):
         return None
-    structure, trimmed = teacher.structure, copy.copy(teacher)
+    structure = teacher.structure
     plan = Plan(indices={"vocab": [token for token in tokens if token < structure.size("vocab")]})
     config = structure.resized({"vocab_size": len(plan.indices["vocab"])}, {})
     config.pad_token_id = None
-    trimmed.structure, trimmed.given_model = Structure(structure.family, skeleton(structure.kind, config)), None
+    return _speaking_like(student, teacher, config, lambda names: cut(structure, plan, teacher.read(names)))
+
+
+def _renumbered(student: Source, teacher: Source) -> Source:
+    """Janus-Pro-1B and 7B have their special tokens at different ids. A token that the teacher lacks is its padding."""
+    structure, theirs = teacher.structure, teacher.tokenizer.get_vocab()
+    rows = torch.full([student.structure.size("vocab")], teacher.tokenizer.pad_token_id or 0)
+    spare = range(max(len(student.tokenizer), len(theirs)), min(len(rows), structure.size("vocab")))  # of no token
+    rows[spare] = torch.tensor(spare, dtype=torch.long)
+    for token, number in student.tokenizer.get_vocab().items():
+        if number < len(rows) and theirs.get(token, math.inf) < structure.size("vocab"):
+            rows[number] = theirs[token]
+    config, worded = structure.resized({structure.field("vocab"): len(rows)}, {}), structure.weights
+    name_tokens(config, student.processor)
+
+    def read(names: Iterable[str]) -> dict[str, torch.Tensor]:
+        return {name: t[rows] if "vocab" in worded[name].dims else t for name, t in teacher.read(names).items()}
+
+    processor = copy.copy(student.processor)
+    processor.image_processor = teacher.processor.image_processor
+    return _speaking_like(student, teacher.with_processor(processor), config, read)
+
+
+def _speaking_like(student: Source, teacher: Source, config: Any, read: Read) -> Source:
+    structure, other = teacher.structure, copy.copy(teacher)
+    other.structure, other.given_model = Structure(structure.family, skeleton(structure.kind, config)), None
     for cached in ("model", "fingerprint"):
-        vars(trimmed).pop(cached, None)
-    trimmed.tokenizer, trimmed.generation_config = student.tokenizer, student.generation_config
-    trimmed.read = lambda names: cut(structure, plan, teacher.read(names))
-    return trimmed
+        vars(other).pop(cached, None)
+    other.tokenizer, other.generation_config, other.read = student.tokenizer, student.generation_config, read
+    return other
 
 
 def plan_between(student: Source, teacher: Source) -> Plan | None:
     """The plan in the student's record, if it starts from a model of the teacher's shape and ends at the student's."""
-    record, blank = student.record, {"vocab_size": 0}
+    record, blank = student.record, {"vocab_size": 0, "text_config.vocab_size": 0}
     if record.get("plan", {}).get("version") != VERSION:
         return None
     for model, source in ((record["models"][0], teacher), (record["models"][-1], student)):

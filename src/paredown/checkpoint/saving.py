@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from paredown.assembly import skeleton
-from paredown.checkpoint.processors import same_pixels
+from paredown.checkpoint.processors import changed, same_pixels
 from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source
+from paredown.data.dialogue import Dialogue
 from paredown.data.samples import Encoder
 from paredown.errors import ParedownError
 from paredown.shelf import as_bytes
@@ -74,20 +75,12 @@ class Writer:
             _write_json(
                 folder / "model.safetensors.index.json", {"metadata": {"total_size": self.size}, "weight_map": places}
             )
-        own_tokenizer = tokenizer is not None or source.given_tokenizer is not None or source.layout is not None
-        tokenizer = source.tokenizer if tokenizer is None else tokenizer
-        _copy_companions(source, folder, OTHER_FILES if own_tokenizer else TOKENIZER_FILES + OTHER_FILES)
-        if own_tokenizer and tokenizer is not None:
-            _save_tokenizer(tokenizer, folder)
-        if source.given_processor is not None:
-            (folder / "processor_config.json").unlink(missing_ok=True)  # which would be read in its place
-            source.processor.save_pretrained(folder)
+        processor = _save_readers(source, tokenizer, folder)
         # Many published generation configs fail transformers' check on saving, so they are copied or written directly.
-        if source.task.generates and (
-            generation or source.given_model or not (folder / "generation_config.json").exists()
-        ):
+        own = generation or source.given_model or source.task.draws or not (folder / "generation_config.json").exists()
+        if source.writes and own:
             (generation or source.generation_config).to_json_file(folder / "generation_config.json")
-        return self._verified(config, tokenizer, source.processor)
+        return self._verified(config, tokenizer or source.tokenizer, processor)
 
     def _flush(self) -> None:
         if self.waiting:
@@ -116,7 +109,11 @@ class Writer:
         meant = skeleton(type(model), config).named_buffers()
         wrong += [name for name, buffer in meant if not torch.equal(buffers[name], buffer.to(buffers[name]))]
         if tokenizer is not None:
-            before, after = (Encoder(each, 512) for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder)))
+            before, after = (
+                (Dialogue(each, 512, (), pictured=True) for each in (processor, saved.processor))
+                if saved.task.talks
+                else (Encoder(each, 512) for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder)))
+            )
             if any(before.prompt(probe) != after.prompt(probe) for probe in (_PROBE, (("user", _PROBE),))):
                 wrong.append("the tokenizer or its chat template")
         if processor is not None and not same_pixels(processor, saved.processor):
@@ -126,9 +123,30 @@ class Writer:
         return Saved(saved, model)
 
 
+def _save_readers(source: Source, tokenizer: Any, folder: Path) -> Any:
+    """Its files are copied, unless there is another `tokenizer` or it has none of its own. Returns the processor."""
+    own = tokenizer is not None or source.given_tokenizer is not None or source.layout is not None
+    tokenizer, processor = tokenizer or source.tokenizer, source.processor
+    _copy_companions(source, folder, OTHER_FILES if own else TOKENIZER_FILES + OTHER_FILES)
+    if own and source.task.talks:
+        processor = changed(processor, tokenizer)
+    elif own and tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if source.given_processor is not None or processor is not source.processor:
+        for file in folder.glob("*processor_config.json"):  # one of them would be read in its place
+            file.unlink()
+        processor.save_pretrained(folder)
+        if source.task.talks:  # also where transformers 4 and llama.cpp's converter look
+            processor.image_processor.save_pretrained(folder)
+    if own and tokenizer is not None:
+        _name_tokenizer(folder)
+    return processor
+
+
 def _complete_config(file: Path) -> None:
-    config = json.loads(file.read_bytes())
-    config.pop("auto_map", None)  # the weights are in the native class, and no bundled code is copied
+    whole = json.loads(file.read_bytes())
+    whole.pop("auto_map", None)  # the weights are in the native class, and no bundled code is copied
+    config = whole.get("text_config", whole)
     # transformers 4 and llama.cpp's converter ignore rope_parameters, and would silently use the default rope.
     rope = config.get("rope_parameters") or {}
     if "sliding_attention" in rope:  # Gemma 3
@@ -137,12 +155,11 @@ def _complete_config(file: Path) -> None:
         config["rope_theta"] = rope["rope_theta"]
         if rope.get("rope_type", "default") != "default":
             config["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
-    _write_json(file, config)
+    _write_json(file, whole)
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Under the names that transformers 4 and llama.cpp's converter know too."""
-    tokenizer.save_pretrained(folder)
+def _name_tokenizer(folder: Path) -> None:
+    """Give a saved one the names that transformers 4 and llama.cpp's converter know too."""
     settings = json.loads((folder / "tokenizer_config.json").read_bytes())
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"

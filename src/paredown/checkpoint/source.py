@@ -20,6 +20,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from paredown.assembly import assemble, fill, skeleton
+from paredown.checkpoint.chatting import for_drawing, live_model, name_tokens
 from paredown.checkpoint.delivery import RECORD
 from paredown.checkpoint.layouts import LAYOUTS, Layout
 from paredown.checkpoint.processors import read_processor, split_processor
@@ -81,7 +82,6 @@ class Source:
 
             model, processor = read_segmenter(published)
         self.given_model = None if isinstance(model, str | os.PathLike) else model
-        self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor)
         self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
@@ -98,7 +98,8 @@ class Source:
         if getattr(config, "quantization_config", None):
             raise ParedownError(f"{self.name} is already quantized. Start from the model that it was made from.")
         self.task: Task = TASKS[family.task]
-        kind = model_class(family, config)
+        self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor, self.task.talks)
+        kind, published = model_class(family, config), config
         if self.given_model is not None and not isinstance(model, kind):
             raise ParedownError(f"{self.name} is not a {kind.__name__}. Load it with {self.task.loader.__name__}.")
         if (
@@ -110,8 +111,16 @@ class Source:
                 f"{self.name} is a {config.architectures[0]}. Of its family, only classifiers ({kind.__name__}) are "
                 "supported. Fine-tune it into one first."
             )
+        if family.live and self.given_model is not None:
+            self.given_model = live_model(family, model)
+        elif family.live:
+            config = family.live(config)
+        if self.layout and self.layout.processor and self.folder and (self.folder / "tokenizer.json").is_file():
+            name_tokens(config, self.processor)
         self.skeleton = self.given_model or skeleton(kind, config)
         self.structure = Structure(family, self.skeleton)
+        if family.unused:
+            self.structure.spare = skeleton(kind, published).num_parameters() - self.structure.count()
         self.dtype: torch.dtype = model.dtype if self.given_model is not None else config.dtype or torch.float32
 
     @property
@@ -139,7 +148,7 @@ class Source:
     def foreseen(self, shape: Shape) -> "Source":
         """What this would be at another shape, for checks that need no weights."""
         later, layers = copy.copy(self), {t.name: range(shape[t.depth]) for t in self.structure.family.towers}
-        config = self.structure.resized({field: shape[field] for field in shape if field != "vocab_size"}, layers)
+        config = self.structure.resized({field: shape[field] for field in shape if "vocab_size" not in field}, layers)
         later.structure = Structure(self.structure.family, skeleton(self.structure.kind, config))
         return later
 
@@ -147,9 +156,19 @@ class Source:
         return self.task.encoder(self, length)
 
     @property
+    def writes(self) -> bool:
+        return self.task.generates or self.task.talks
+
+    def with_processor(self, processor: Any) -> "Source":
+        other = copy.copy(self)
+        other.processor = other.given_processor = processor
+        other.tokenizer = other.given_tokenizer = processor.tokenizer
+        return other
+
+    @property
     def ends(self) -> set[int]:
         """The tokens with which the model ends an answer."""
-        return end_tokens(self, self.tokenizer) if self.task.generates else set()
+        return end_tokens(self, self.tokenizer) if self.writes else set()
 
     @cached_property
     def folder(self) -> Path | None:
@@ -166,7 +185,9 @@ class Source:
         """Of images. None for a model that reads none."""
         if self.given_processor is not None or not self.task.sees:
             return self.given_processor
-        return read_processor(self.folder, self.name, loaded=self.given_model is not None)
+        if self.layout and self.layout.processor and self.folder:
+            return self.layout.processor(self.folder)
+        return read_processor(self.folder, self.name, self.given_model is not None, self.task.talks)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -181,6 +202,8 @@ class Source:
         return tokenizer
 
     def _read_tokenizer(self) -> Any:
+        if self.task.talks:
+            return self.processor.tokenizer
         if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES):
             fix = "Add its files to the folder" if self.given_model is None else "Pass it as tokenizer="
             raise ParedownError(f"{self.name} has no tokenizer. {fix}.")
@@ -224,11 +247,13 @@ class Source:
 
     @cached_property
     def generation_config(self) -> Any:
-        if self.given_model is not None or not self.task.generates:
-            return getattr(self.given_model, "generation_config", None)
-        if self.folder and (self.folder / "generation_config.json").is_file():
-            return GenerationConfig.from_pretrained(self.folder)
-        return GenerationConfig.from_model_config(self.structure.config)
+        if self.given_model is not None or not self.writes:
+            found = getattr(self.given_model, "generation_config", None)
+        elif self.folder and (self.folder / "generation_config.json").is_file():
+            found = GenerationConfig.from_pretrained(self.folder)
+        else:
+            found = GenerationConfig.from_model_config(self.structure.config)
+        return for_drawing(found, self.tokenizer) if self.task.draws else found
 
     @cached_property
     def model(self) -> Any:
@@ -288,7 +313,10 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
         family_of(published.get("model_type"), location)
         if published["model_type"].startswith(_OWN):
             import_module("paredown.models")
-        return AutoConfig.from_pretrained(file, trust_remote_code=False), None
+        # Janus is published untied and without this key, which its config class takes for tied.
+        untied = {"tie_word_embeddings": False} if published["model_type"] == "janus" else {}
+        settings = {key: value for key, value in untied.items() if key not in published}
+        return AutoConfig.from_pretrained(file, trust_remote_code=False, **settings), None
     except ParedownError:
         raise
     except Exception as error:  # config validation raises classes of its own

@@ -38,7 +38,7 @@ class Weights:
             for file in weight_files(folder):
                 self.files |= {self._modern(key): (file, key) for key in _open(file)[0]}
         origins = {name: self._origin(name)[0] for name in structure.weights}
-        ignored = _BUFFERS + (f"|{layout.ignored}" if layout else "")
+        ignored = "|".join(filter(None, (_BUFFERS, layout.ignored if layout else None, structure.family.unused)))
         for name, owner in structure.tied.items():  # a checkpoint may hold either name, or both
             if origins[name] in self.files:
                 self.files.setdefault(origins[owner], self.files[origins[name]])
@@ -76,7 +76,11 @@ class Weights:
             return key
         key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         prefixed = f"{self.structure.kind.base_model_prefix}.{key}"
-        return prefixed if prefixed in self.structure.weights else self.present.get(key, key)
+        nested = re.sub(
+            r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower.", key
+        )  # LLaVA's, by its age
+        known = (name for name in (prefixed, nested) if name in self.structure.weights)
+        return next(known, self.present.get(key, key))
 
     def _require(self, fault: str, keys: Iterable[str]) -> None:
         if keys := sorted(keys):

@@ -10,16 +10,17 @@ from paredown.checkpoint.source import Source, check_comparable
 from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens
 from paredown.commands.checks import check_data, check_training, learns_labels
 from paredown.commands.pictures import (
-    VALIDATED,
     batch_size,
     check_metrics,
     check_same_inputs,
     encoder_for,
     reader,
+    validated_tokens,
     with_defaults,
 )
 from paredown.commands.record import new_record
 from paredown.commands.resources import fit_memory
+from paredown.commands.talks import choose_judge, mix, readings, remembers, talk_defaults, tiled
 from paredown.commands.trimming import kept_tokens
 from paredown.data.corpus import divide
 from paredown.data.reading import Reading, read
@@ -45,6 +46,7 @@ from paredown.pruning.shapes import Candidate, Shapes
 from paredown.pruning.upop import Masks
 from paredown.sizes import parse_bytes
 from paredown.tasks.images import Eye
+from paredown.tasks.talks import Listener
 
 T = TypeVar("T", bound=Options)
 _LOSS_OPTIONS = "soft_weight", "hard_weight", "hidden_weight", "attention_weight", "loss", "temperature"
@@ -85,6 +87,9 @@ class Brief:
         self.hardware = replace(hardware, context=min(source.context, self.base.context), most_memory=most_memory)
         self.progress = Progress(options.quiet or not self.team.is_chief)
         self.record = new_record(command, settled(options, source), self.hardware)
+        source, *students = tiled([source, *filter(None, [student])], options, self.hardware, self.record["notes"])
+        self.source, self.student = source, (student := next(iter(students), None))
+        self.base, self.remembers = student or source, False  # the latter: each image is looked at only once
         self.models = self._paired(student) if student else {"original": source}
         self.length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
         read = reader(self.base, options)
@@ -93,17 +98,19 @@ class Brief:
             check_training(self.options, self.base, self.hardware, self.encoder.length)
         self._read(read)
         self._size()
+        self.judge = choose_judge(self.encoder, options, self.record["notes"])
         self.plan: Plan | None = plan_between(student, source) if student else None
 
     def _paired(self, student: Source) -> dict[str, Source]:
         """The models that the report starts with."""
         assert isinstance(self.options, DistillOptions)
         check_comparable([self.source, student])
+        teacher = in_vocabulary_of(student, self.source)
         if student.task.sees:
-            check_same_inputs(student, self.source)
-        if teacher := in_vocabulary_of(student, self.source):
+            check_same_inputs(student, teacher or self.source)
+        if teacher:
             if teacher is not self.source:
-                self.record["notes"].append("The original was measured with the student's smaller vocabulary.")
+                self.record["notes"].append("The original was measured with the student's vocabulary.")
             self.source = teacher
             return {"original": teacher, "student": student}
         if self.options.needs_teacher:
@@ -120,6 +127,10 @@ class Brief:
         self.writer = encoder if "original" in self.models else self.source.encoder(self.length)
         if isinstance(encoder, Eye):
             encoder.supervised, theirs = learns_labels(self.options), self.source.encoder(self.length)
+            if isinstance(encoder, Listener):
+                self.remembers = remembers(encoder, self.options, self.hardware, self.base.fresh)
+                encoder.length -= encoder.image_patches * self.remembers
+                self.options = replace(self.options, **talk_defaults(self.options, encoder, self.remembers))
             self.options = with_defaults(
                 self.options, encoder, self.hardware, encoder.patches == getattr(theirs, "patches", None)
             )
@@ -127,18 +138,19 @@ class Brief:
             encoder.separator = [self.base.tokenizer.eos_token_id]
 
     def _read(self, read_data: Callable[..., Reading]) -> None:
-        options, sees = self.options, self.base.task.sees
+        options, encoder = self.options, self.encoder
+        data, held_out = list(map(read_data, options.data)), [read_data(n, held_out=True) for n in options.eval_data]
+        if isinstance(encoder, Listener):
+            data = readings(encoder, self.asked, data, held_out)
+        validated = validated_tokens(encoder, self.hardware) if isinstance(encoder, Eye) else VALIDATION_TOKENS * 3 // 4
         self.corpus = divide(
-            [read_data(name) for name in options.data],
-            [read_data(name, held_out=True) for name in options.eval_data],
-            self.encoder,
-            default_eval_tokens(options, self.hardware),
-            VALIDATED[self.hardware.is_cpu] * self.encoder.length if sees else VALIDATION_TOKENS * 3 // 4,
-            options.seed,
+            data, held_out, encoder, default_eval_tokens(options, self.hardware), validated, options.seed
         )
         check_metrics(self.corpus.held_out.values())
-        readings = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
-        self.prompts = answerable(readings, self.writer, self.corpus)
+        prompts = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
+        self.prompts = answerable(prompts, self.writer, self.corpus)
+        if isinstance(encoder, Listener):
+            mix(self.corpus, encoder)
 
     def _size(self) -> None:
         """The shapes that may result, and how each stage fits into memory."""
@@ -169,7 +181,7 @@ class Brief:
             raise ParedownError("--prefer speed times stock shapes. Leave it out, or --uneven.")
         shapes = Shapes(structure, options, len(self.tokens or ()))
         candidates = shapes.candidates(size)
-        whole = structure.count({"vocab_size": len(self.tokens)} if self.tokens else {})
+        whole = structure.count({structure.field("vocab"): len(self.tokens)} if self.tokens else {})
         return Target(options, candidates, all(candidate.parameters < whole for candidate in candidates), shapes)
 
     def _choose_setup(self, options: TrainOptions) -> Setup:

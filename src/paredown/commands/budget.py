@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from paredown.checkpoint.source import Source
 from paredown.commands.pictures import unwritten
 from paredown.commands.resources import Pace, Room, writing_rows
+from paredown.commands.talks import decoding_steps, exam_steps
 from paredown.data.corpus import OWN_SHARE, Corpus
 from paredown.data.samples import count_tokens
 from paredown.hardware import Hardware
 from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
+from paredown.pruning.method import PATCHES_EACH
 
 VALIDATION_TOKENS = 3000
 # The time for one token, in forward passes of the original.
@@ -19,6 +22,8 @@ _POLISH = 1.8  # on top of calibration, unless the effort is fast
 _LEARN = 3.0  # and for a student of its size
 _SOLVING = 3  # the solver takes as long as this many calibration tokens for each neuron
 _OWN_PASSES = 1.25  # writing costs nearly as much as training, but a second reading teaches far less than the first
+_TALK_PASSES = 3  # to draw an image, or to look with a costly tower, takes several times as long as to learn from that
+_TALKS = 20_000  # samples, at least, before training ends by itself
 _MOST_PASSES, _MOST_VIEWS = 4, 100  # over text, and over images, which are cropped anew each time
 _SEARCH_STEPS = {True: 200, False: 2000}  # by whether it is a CPU
 _SHORT = 300  # seconds
@@ -56,6 +61,11 @@ class Budget:
     search: int = 0  # of UPop, over all of its searches
     sweep: int = 0  # further sizes
     described: int = 0  # of images for which the original writes the captions or answers
+    distinct: int = 0  # of the samples that calibration and training use
+    looks: float = 0  # passes of a remembered vision tower for each of those
+    glances: int = 0  # the images on which that tower is calibrated
+    decoding: float = 0  # steps of writing and drawing, for each described sample
+    examining: int = 0  # the same for all of the evaluation
 
     @property
     def written(self) -> int:
@@ -65,15 +75,23 @@ class Budget:
     def stages(self) -> dict[str, tuple[int, float]]:
         """(tokens, seconds) by stage."""
         token, least = self.pace.token, self.pace.least
+        image, pruning = self.pace.image / max(1, self.sample), self.calibration + _SOLVING * self.neurons
         writing_steps = max(80, 1.5 * self.written / self.writing_rows)  # rows that end early leave their batch
         stages = {
             "write": (self.written, self.written * _WRITE * token + writing_steps * least),
-            "describe": (self.described, self.described * _DESCRIBE * token),
-            "prune": (self.calibration, (self.calibration + _SOLVING * self.neurons) * self.pruning_cost * token),
+            "describe": (
+                self.described,
+                self.described * (_DESCRIBE * token + self.decoding / max(1, self.sample) * least),
+            ),
+            "look": (self.distinct * bool(image), self.distinct * self.looks * image),
+            "prune": (self.calibration, (pruning * token + self.glances * self.pace.image) * self.pruning_cost),
             "search": (self.search, self.search * _LEARN * token),
             "rank": (self.ranking, self.ranking * _SCORE * token),
             "train": (self.training, self.training * self.training_cost * token),
-            "evaluate": (self.scoring, self.scoring * _SCORE * token + self.answer_tokens * 3 * least),
+            "evaluate": (
+                self.scoring,
+                self.scoring * (_SCORE * token + 1.3 * image) + (self.examining or self.answer_tokens * 3) * least,
+            ),
         }
         tokens, seconds = stages["search" if self.search else "prune"]
         stages["sweep"] = self.sweep * tokens, self.sweep * seconds
@@ -140,7 +158,7 @@ def make_budget(
     eval_tokens, mixes = default_eval_tokens(options, room.hardware), fixed_own != 0
     own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens * room.writes
     own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS * room.writes
-    sees = source.task.sees
+    sees, talks = source.task.sees, source.task.talks
     held_out = sum(map(count_tokens, corpus.held_out.values())) if sees else eval_tokens * len(corpus.held_out)
     plain = Budget(
         own=0,
@@ -159,10 +177,17 @@ def make_budget(
         sample=length * sees,
         search=search,
         sweep=sweep,
+        decoding=decoding_steps(corpus.validation, room.hardware) if talks else 0,
+        examining=(2 + trains + sweep)
+        * sum(exam_steps(part, options, room.hardware) for part in corpus.held_out.values() if talks),
+        looks=1 + size * trains,
+        glances=min(calibration // length, _glances(options, source)) if pace.image else 0,
     )
     easiest = float(getattr(options, "easiest", None) or 1)
 
     textless = len(unwritten(corpus.validation)) / max(1, len(corpus.validation))
+    costly = talks and not getattr(options, "epochs", 0) and (pace.image or not all(map(_is_real, corpus.validation)))
+    passes = _TALK_PASSES if costly else 1
 
     def costing(training: int) -> Budget:
         own, wanted = fixed_own, max(calibration, training / _OWN_PASSES / easiest)
@@ -170,12 +195,11 @@ def make_budget(
             short = 0 if share and options.data else wanted - corpus.count(wanted)
             own = min(_MOST_OWN, round(max((share or OWN_SHARE) * wanted, short)))
         ranking = min(round(training / easiest), own + corpus.count(training / easiest)) if easiest < 1 else 0
-        described = (
-            round(textless * (held_out + min(most := max(calibration, training), corpus.count(most))))
-            if textless
-            else 0
-        )
-        return replace(plain, own=own, training=training, ranking=ranking, described=described)
+        most = max(calibration, training / passes / easiest)
+        most = options.max_samples * length if options.max_samples else most
+        distinct = length * math.ceil(min(most, corpus.count(most)) / length) if sees else 0
+        described = round(textless * (held_out + distinct))
+        return replace(plain, own=own, training=training, ranking=ranking, described=described, distinct=distinct)
 
     if not isinstance(options, TrainOptions):
         return costing(0)
@@ -187,7 +211,7 @@ def make_budget(
         fixed_own = own if fixed_own is None else fixed_own
         asked = round(options.epochs * easiest * (user + fixed_own))
     # Given a time alone, use it. Given nothing, stop where a model of this size has little left to gain.
-    most = asked or (10**12 if options.max_time else max(16_000, parameters // 20))
+    most = asked or (10**12 if options.max_time else max(16_000, parameters // 20, _TALKS * length * talks))
     training = min(most, int(max_time / plain.training_cost / pace.token)) if max_time else most
     while max_time and training > 4096 and costing(training).seconds > 0.93 * max_time:
         training = int(training * 0.97)
@@ -196,9 +220,9 @@ def make_budget(
         most = min(
             most,
             round(
-                (_MOST_VIEWS if sees and not options.no_augment else _MOST_PASSES)
+                (_MOST_VIEWS if sees and not (options.no_augment or source.task.talks) else _MOST_PASSES)
                 * easiest
-                * (budget.own + corpus.count(training))
+                * (budget.distinct if costly else budget.own + corpus.count(training))
             ),
         )
     training = min(training, most)
@@ -223,19 +247,34 @@ def _calibration(
     neurons, cpu = source.structure.part().size("mlp"), room.hardware.is_cpu
     each = _TOKENS_EACH[options.effort]
     if (
-        cpu and isinstance(options, TrainOptions) and not source.task.sees
+        cpu and isinstance(options, TrainOptions) and (source.task.talks or not source.task.sees)
     ):  # half as many where the model would have to write them
         each = min(each, _BEFORE_TRAINING // (1 + (corpus.load(most := _BEFORE_TRAINING * neurons) < most)))
     work = (_CPU_WORK if cpu else _GPU_WORK) * len(source.structure.family.towers)  # a token passes through one
     work *= _IMAGE_WORK if source.task.sees else 1
+    if source.task.talks:  # only the language model's tokens count
+        each *= len(talk := corpus.validation[0]) / talk.eye.text_length  # type: ignore[attr-defined]
     tokens = min(each * neurons, work / source.structure.count())
     if max_time:
-        tokens = min(tokens, _PRUNING_SHARE * max_time / (1 + len(options.sweep)) / (_CALIBRATE + _POLISH) / pace.token)
+        seconds = (_CALIBRATE + _POLISH) * pace.token + (pace.image and 3 * pace.image / len(corpus.validation[0]))
+        tokens = min(tokens, _PRUNING_SHARE * max_time / (1 + len(options.sweep)) / seconds)
     elif room.writes and options.own_tokens is None:  # where data is short, the same time must also pay for writing
         affordable = (tokens * (_CALIBRATE + OWN_SHARE * _WRITE) + corpus.load(tokens) * _WRITE) / (_CALIBRATE + _WRITE)
         tokens = min(tokens, affordable)
     least = _LEAST_IMAGES * len(corpus.validation[0]) if source.task.sees else 2048
     return max(least, 2 * neurons, round(tokens / 1000) * 1000)
+
+
+def _is_real(shot: Any) -> bool:
+    return bool(shot.scene.images or not shot.scene.captions)
+
+
+def _glances(options: JobOptions, source: Source) -> int:
+    """With those of the survey and the checks."""
+    vision = source.structure.part(source.structure.family.towers[0])
+    assert vision.tower.tokens
+    patches = 1.4 * PATCHES_EACH[getattr(options, "effort", "fast")] * vision.size("mlp")
+    return round(patches / vision.tower.tokens(source.structure.config))
 
 
 def _max_time(options: TrainOptions, parameters: int) -> float | None:

@@ -33,7 +33,7 @@ def check_training(options: TrainOptions, base: Source, hardware: Hardware, leng
 
 def check_data(options: JobOptions, source: Source, corpus: Corpus, room: Room) -> None:
     trains, distilling = isinstance(options, TrainOptions), options if isinstance(options, DistillOptions) else None
-    if not room.writes and (options.asks_to_write or not options.data):
+    if not (room.writes or source.task.draws) and (options.asks_to_write or not options.data):
         raise no_data(source)
     if trains and not distilling and not options.data:
         raise ParedownError("finetune needs something to learn from. Give --data, or use distill with a teacher.")

@@ -59,6 +59,8 @@ class CuttingStage:
     def _samples(self) -> list[Sample]:
         source, corpus, options = self.brief.source, self.brief.corpus, self.target.options
         tokens, rng = self.budget.calibration, random.Random(options.seed)
+        if source.task.talks:
+            return corpus.first(tokens)
         if source.task.sees:
             return corpus.views(tokens, rng, MOST_HELD_OUT)
         # With no text of the model's own, random tokens keep alive the neurons that the data never excites.

@@ -7,9 +7,10 @@ from typing import Any
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Source, check_comparable
 from paredown.commands.measuring import measure
-from paredown.commands.pictures import check_metrics, encoder_for, evaluated_tokens, reader, unwritten, write_texts
+from paredown.commands.pictures import check_metrics, encoder_for, evaluated_tokens, reader, unwritten
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
 from paredown.commands.resources import fit_memory, no_data, writing_rows
+from paredown.commands.talks import choose_judge, readings, tiled
 from paredown.data.corpus import OWN_TEXT, spread, unique_name
 from paredown.data.samples import Sample
 from paredown.data.writing import write
@@ -19,24 +20,27 @@ from paredown.hardware import choose_hardware
 from paredown.options import DataOptions
 from paredown.progress import Progress
 from paredown.tasks.images import Eye
+from paredown.tasks.talks import Listener
 
 
 def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     if not sources:
         raise ParedownError("No model was given. Name one or more to evaluate.")
-    first = sources[0]
     delivery = Delivery(options.output, options.overwrite, [*(source.location for source in sources), *options.sources])
     hardware, progress = choose_hardware(options.device, options.dtype), Progress(options.quiet)
     check_comparable(sources)
+    record = new_record("eval", options, hardware)
+    sources = tiled(sources, options, hardware, record["notes"])
+    first = sources[0]
     read, length = reader(first, options), min(source.sample_length(options.seq_len) for source in sources)
     encoder = encoder_for(first, length, options)
     hardware = replace(hardware, context=min(source.context for source in sources))
     tokens = (
         evaluated_tokens(options, encoder, hardware) if isinstance(encoder, Eye) else int(options.eval_tokens or 8192)
     )
-    record = new_record("eval", options, hardware)
     held_out: dict[str, list[Sample]] = {}
-    for reading in (read(name, held_out=True) for name in options.data):
+    data, judge = [read(name, held_out=True) for name in options.data], choose_judge(encoder, options, record["notes"])
+    for reading in readings(encoder, options, data) if isinstance(encoder, Listener) else data:
         held_out[unique_name(reading.name, held_out)] = spread(reading, encoder, tokens, record["notes"])
         record["notes"] += reading.notes
     check_metrics(held_out.values())
@@ -53,14 +57,15 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
                 rows = writing_rows(first, hardware, room.whole)
                 held_out[OWN_TEXT] = write(reference, encoder, tokens, rows, f"eval {options.seed}", advance)
         if isinstance(encoder, Eye) and (shots := unwritten(shot for part in held_out.values() for shot in part)):
-            with progress.stage("Writing texts", len(shots)) as advance:
-                encoder.written = write_texts(reference, shots, hardware, advance)
+            with progress.stage("Writing data", len(shots)) as advance:
+                encoder.written = encoder.task.complete(reference, shots, hardware, advance)
         for source in sources:
             record["models"].append(
                 describe_model(unique_name(source.name, (m["name"] for m in record["models"])), source)
             )
         models, answers = list(zip(record["models"], sources, strict=True)), 96 * bool(options.output and room.writes)
-        measure(record, models, held_out, room, length, answers, options, progress, () if alike else sources, reference)
+        recoded = () if alike else sources
+        measure(record, models, held_out, room, length, answers, options, progress, recoded, reference, judge)
         record["notes"] += encoder.notes
         settled = replace(options, dtype=record["protocol"]["dtype"])
         record["repeat"] = repeat_command("eval", [source.name for source in sources], settled, {})

@@ -1,41 +1,86 @@
-"""`generate`: an answer, piece by piece."""
+"""`generate`: an answer, piece by piece, or a picture."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
 
 from paredown.checkpoint.source import Source
-from paredown.data.decoding import decode, end_tokens
-from paredown.data.samples import Document, Encoder
+from paredown.data.chats import Chat
+from paredown.data.decoding import decode
+from paredown.data.samples import Encoder
+from paredown.data.scenes import Picture
 from paredown.errors import ParedownError
-from paredown.hardware import choose_hardware
-from paredown.options import GenerateOptions
+from paredown.hardware import Hardware, choose_hardware
+from paredown.options import GenerateOptions, flag, given
 
 
 def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[str]:
-    hardware, tokenizer = choose_hardware(options.device, options.dtype), source.tokenizer
-    if source.task.sees:
-        raise ParedownError(f"{source.name} reads images, and generate takes only text. Measure it with eval.")
-    if not source.task.generates:
-        raise ParedownError(f"{source.name} is a classifier, and writes no text. Measure it with eval.")
+    """For a drawing, the one piece is its file's name."""
+    hardware = choose_hardware(options.device, options.dtype)
+    _check(source, prompt, options)
+    if options.output:
+        yield _draw(source, prompt, Path(options.output).expanduser(), options, hardware)
+        return
+    chat: Chat = (("system", options.system), ("user", prompt)) if options.system else (("user", prompt),)
+    sampling, tokenizer = (options.temperature or 0, options.seed), source.tokenizer
+    if source.task.talks:
+        eye: Any = source.encoder(source.context)
+        picture = Picture.of(Path(options.image).expanduser(), options.image) if options.image else None
+        limit = _limit(source, eye.request(picture, chat), options)
+        steps = eye.task.steps(hardware.place(source.model), eye, [(picture, chat)], hardware, limit, *sampling)
+        yield from _pieces(steps, tokenizer, source.ends, [], stripped=True)
+        return
+    if (plain := options.raw or not tokenizer.chat_template) and options.system:
+        raise ParedownError("--system needs a chat template, and this prompt is plain text. Leave it out.")
+    ids = Encoder(tokenizer, source.context).prompt(prompt if plain else chat)
+    limit = _limit(source, ids, options)
+    # A token's text depends on those before it. A continuation needs the prompt's, for the space between the two.
+    steps = decode(hardware.place(source.model), [ids], source.ends, limit, *sampling)
+    yield from _pieces(steps, tokenizer, source.ends, ids[-8:] if plain else [])
+
+
+def _check(source: Source, prompt: str, options: GenerateOptions) -> None:
+    task = source.task
+    if not source.writes:
+        kind = "reads images, and is no chat model" if task.sees else "is a classifier, and writes no text"
+        raise ParedownError(f"{source.name} {kind}. Measure it with eval.")
     if not prompt.strip():
         raise ParedownError("The prompt is empty. Give a question, or a text to continue.")
-    document: Document = prompt
-    if tokenizer.chat_template and not options.raw:
-        document = (("system", options.system), ("user", prompt)) if options.system else (("user", prompt),)
-    elif options.system:
-        raise ParedownError("--system needs a chat template, and this prompt is plain text. Leave it out.")
-    ids = Encoder(tokenizer, source.context).prompt(document)
-    if len(ids) >= source.context:
-        raise ParedownError(f"The prompt has {len(ids)} tokens, and {source.name} holds {source.context}. Shorten it.")
-    model = hardware.place(source.model)
-    ends, limit = end_tokens(model, tokenizer), min(options.max_new_tokens, source.context - len(ids))
-    # A token's text depends on those before it. A continuation needs the prompt's, for the space between the two.
-    tokens = ids[-8:] if isinstance(document, str) else []
+    unfitting = {
+        f"{source.name}, which reads no images": ["image"] * (not task.talks),
+        f"{source.name}, which does not draw": ["output"] * (not task.draws),
+        f"{source.name}, which only chats": ["raw"] * task.talks,
+        "a drawing": ["image", "system", "max_new_tokens"] * bool(options.output),
+        "an answer. To draw, add -o picture.png": ["guidance", "overwrite"] * (not options.output),
+    }
+    for case, names in unfitting.items():
+        if unfit := given(options, names):
+            raise ParedownError(f"{flag(unfit[0])} does not apply to {case}.")
+    if options.image and not Path(options.image).expanduser().is_file():
+        raise ParedownError(f"--image {options.image} is not a file. Give a picture on this machine.")
+
+
+def _limit(source: Source, prompt: list[int], options: GenerateOptions) -> int:
+    if len(prompt) >= source.context:
+        raise ParedownError(
+            f"The prompt has {len(prompt)} tokens, and {source.name} holds {source.context}. Shorten it."
+        )
+    return min(options.max_new_tokens, source.context - len(prompt))
+
+
+def _pieces(
+    steps: Iterator[dict[int, int]], tokenizer: Any, ends: Collection[int], tokens: list[int], stripped: bool = False
+) -> Iterator[str]:
+    """What each step adds to the text of `tokens`. `stripped`: without the space that follows "Assistant:"."""
 
     def text() -> str:
-        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        decoded = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return decoded.lstrip() if stripped else decoded
 
     shown = len(text())
-    for step in decode(model, [ids], ends, limit, options.temperature or 0, options.seed):
+    for step in steps:
         if step[0] not in ends:
             tokens.append(step[0])
             if piece := text().rstrip("\ufffd")[shown:]:  # a character may span several tokens
@@ -43,3 +88,16 @@ def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[
                 yield piece
     if rest := text()[shown:]:
         yield rest
+
+
+def _draw(source: Source, prompt: str, file: Path, options: GenerateOptions, hardware: Hardware) -> str:
+    if Image.registered_extensions().get(file.suffix.lower()) not in ("PNG", "JPEG", "WEBP") or file.is_dir():
+        raise ParedownError(f"-o {options.output} is not a picture's name. End it with .png, .jpg or .webp.")
+    if file.exists() and not options.overwrite:
+        raise ParedownError(f"{options.output} already exists. Choose another name, or add --overwrite.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    eye: Any = source.encoder(source.context)
+    model, temperature = hardware.place(source.model), 1 if options.temperature is None else options.temperature
+    codes = eye.task.draw(model, eye, [prompt], hardware, options.guidance, temperature, options.seed)
+    eye.task.decode(model, eye, codes)[0].save(file)
+    return str(options.output)

@@ -18,7 +18,9 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
     family, generates = structure.family, source.task.generates
     meanings = {tower.depth: f"layers in the {tower.name} tower" for tower in family.towers}
     meanings |= {dim.field: dim.meaning for dim in family.dims.values()}
-    context = int(options.context or min(16 if source.task.sees else 4096, source.context))
+    context = int(
+        options.context or min(1024 if source.task.talks else 16 if source.task.sees else 4096, source.context)
+    )
     each, shapes = source.dtype.itemsize, []
     if context > source.context:
         raise ParedownError(f"--context {context} is more than the {source.context} tokens that {source.name} holds.")
@@ -33,7 +35,7 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
             "flops": structure.sample_flops(context, shape)
             if source.task.sees
             else structure.flops(context, shape, generates),
-            "kv_cache_bytes": structure.cache_values(context, shape) * each if generates else 0,
+            "kv_cache_bytes": structure.cache_values(context, shape) * each if source.writes else 0,
         }
 
     return {

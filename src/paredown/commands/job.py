@@ -2,10 +2,11 @@
 
 import gc
 import itertools
+import math
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,22 +21,28 @@ from paredown.commands.cutting import CuttingStage
 from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
 from paredown.commands.measuring import measure
 from paredown.commands.own_text import add_own, write_own
-from paredown.commands.pictures import unwritten, write_texts
+from paredown.commands.pictures import unwritten
 from paredown.commands.record import describe_model, further_command, publish, repeat_command
 from paredown.commands.resources import Pace, measure_pace
+from paredown.commands.talks import check_same_images, look, sights
 from paredown.commands.training import TrainingStage
 from paredown.commands.trimming import trim
-from paredown.data.samples import describe, digest, take
+from paredown.data.samples import describe, digest
 from paredown.distillation.recovery import Recovery
 from paredown.distillation.setup import Setup
 from paredown.errors import first_line
 from paredown.evaluation.quality import OTHER_TOKENIZER
 from paredown.options import JobOptions, PruneOptions, TrainOptions
 from paredown.plan import Plan
+from paredown.progress import Advance, unwatched
 from paredown.report.card import model_card
 from paredown.tasks.images import Eye
+from paredown.tasks.sight import Sight
+from paredown.tasks.talks import Listener
+from paredown.tuning import strip_attention
 
 _SAVING_SECONDS = 3e-8  # to load and save each parameter, on a slow disk
+_WRITTEN_TOGETHER = 1000  # samples, which an interruption loses at most
 _SHARD, _PAGED_SHARD = 5e9, 5e7  # bytes
 
 
@@ -45,7 +52,7 @@ class Job(Brief):
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
         super().__init__(command, source, student, options)
         self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
-        self.journal, self.stack = Journal(), ExitStack()
+        self.journal, self.stack, self.lasting = Journal(), ExitStack(), ExitStack()  # before training, and through it
 
     def run(self, complete: Callable[[dict[str, Any]], None] | None = None) -> Result:
         """`complete` may add to the record before it is written."""
@@ -55,7 +62,7 @@ class Job(Brief):
             if self.team.is_chief and isinstance(self.options, TrainOptions):
                 self.journal = stack.enter_context(journal_of(self.delivery, self._identity(), self.options.resume))
             try:
-                with self.stack:
+                with self.lasting, self.stack:
                     self._make()
                 if self.team.is_chief:
                     self._report(complete)
@@ -65,10 +72,10 @@ class Job(Brief):
         self.record = self.team.share(self.record)
         if not self.team.is_chief:
             self.saved = Saved.open(self.delivery.output)
-        tokenizer = self.saved.source.tokenizer if self.tokens else self.base.tokenizer
+        reader = self.saved.source if self.tokens else self.base
         # Where its licence can still be found.
         self.saved.model.name_or_path = str(self.delivery.output or self.base.location)
-        return Result(self.saved.model, tokenizer, self.record, self.delivery.output, self.base.processor)
+        return Result(self.saved.model, reader.tokenizer, self.record, self.delivery.output, reader.processor)
 
     def _make(self) -> None:
         """The chief goes ahead as far as training. The others then follow it, by its journal."""
@@ -78,6 +85,8 @@ class Job(Brief):
                 return
             self.delivery.follow()
             self.journal = Journal(self.delivery.work / FOLDER)
+        if isinstance(self.encoder, Listener):
+            self._open_eyes(self.encoder)
         self._budget()
         if self.budget.written:
             add_own(self.corpus, self._once("written", self._write), self.budget, options.seed)
@@ -93,6 +102,13 @@ class Job(Brief):
             self._train(options)
             gc.collect()  # the student's blocks are in reference cycles, and fill the device
 
+    def _open_eyes(self, eye: Listener) -> None:
+        if self.student and eye.draw_share:
+            check_same_images(self.student, self.source)
+        if self.remembers:
+            self.new_sight = self.lasting.enter_context(sights(self.delivery.work, self.hardware))
+            eye.sight = self.new_sight()
+
     @cached_property
     def original(self) -> Any:
         """On the device, for the stages before training."""
@@ -100,6 +116,8 @@ class Job(Brief):
 
     def _identity(self) -> dict[str, Any]:
         data = [self.corpus.fingerprint, [*map(describe, self.corpus.held_out.values())], digest(self.prompts).hex()]
+        if isinstance(self.encoder, Listener):
+            data.append(digest(self.encoder.questions).hex())
         models = {"the model": self.base.fingerprint, "the teacher": self.student and self.source.fingerprint}
         return {"kind": "job", "the command": self.command, **deciding(self.options), **models, "the data": data}
 
@@ -121,8 +139,9 @@ class Job(Brief):
         options, room = self.options, self.room
 
         def decide() -> dict[str, Any]:
-            image = self.corpus.validation[0] if self.source.task.sees else None
-            pace = measure_pace(self.original, self.source, room, is_quick(options), image)
+            images = [*{s.kind: s for s in reversed(self.corpus.validation)}.values()] * self.source.task.sees
+            with strip_attention(self.original) if self.source.task.talks else nullcontext():
+                pace = measure_pace(self.original, self.source, room, is_quick(options), images)
             length, share = self.encoder.length, self.parameters / self.source.structure.count()
             budget = make_budget(
                 options, self.source, self.corpus, room, pace, length, self.cuts, share, self.search_step
@@ -154,17 +173,33 @@ class Job(Brief):
 
     def _complete(self, eye: Eye) -> None:
         """The original writes the captions and answers that the data lacks, for as many images as will be used."""
-        corpus, budget = self.corpus, self.budget
-        corpus.load(needed := max(budget.calibration, budget.training))
-        learnt = [] if eye.supervised else take(corpus.user, needed)
-        if shots := unwritten(itertools.chain(*corpus.held_out.values(), corpus.validation, learnt)):
+        corpus, talks = self.corpus, isinstance(eye, Listener)
+        learnt = corpus.first(self.budget.distinct) if talks or self.options.max_samples or not eye.supervised else []
+        shots = unwritten(itertools.chain(*corpus.held_out.values(), corpus.validation, learnt))
+        with self.progress.stage("Writing data", len(shots)) if shots else nullcontext(unwatched) as advance:
+            for start in range(0, len(shots), _WRITTEN_TOGETHER):
+                write = partial(self._write_about, eye, shots[start : start + _WRITTEN_TOGETHER], advance)
+                written = self._once(f"written-{start}" if start else "written", write)
+                eye.written = {**(eye.written or {}), **written}
+        if learnt and (shots or self.remembers or self.options.max_samples):
+            corpus.restrict(learnt, self.options.seed)
+            self.settled["max_samples"] = math.ceil(self.budget.distinct / eye.length)
 
-            def write() -> dict[str, str]:
-                with self.progress.stage("Writing texts", len(shots)) as advance:
-                    return write_texts(self.original, shots, self.room.hardware, advance)
+    def _write_about(self, eye: Eye, shots: list[Any], advance: Advance) -> dict[str, Any]:
+        with strip_attention(self.original):
+            return eye.task.complete(self.original, shots, self.room.hardware, advance)
 
-            eye.written = self._once("written", write)
-            corpus.user = [shot for shot in corpus.user if not unwritten([shot])]
+    def _look(self, student: Source) -> tuple[Sight | None, Sight | None]:
+        """What the student and its teacher make of all images. Other processes look when they meet an image."""
+        if not (self.remembers and isinstance(self.encoder, Listener)):
+            return None, None
+        sights, talks = (self.new_sight(), self.encoder.sight), [*self.corpus.validation, *self.corpus.user]
+        for source, sight in zip((student, self.teacher), sights, strict=True):
+            unseen = [talk for talk in talks if self.encoder.picture(talk) not in sight.known]  # type: ignore[arg-type]
+            if source and unseen and self.team.size == 1 and not self.journal.has("recovered"):
+                with self.progress.stage("Looking", len(unseen)) as advance, source.placed(self.hardware) as model:
+                    look(model, sight, unseen, self.hardware, advance)
+        return sights
 
     def _prune(self, target: Target, writer: Writer) -> Saved:
         if target.masks:  # its search trains a copy of its own
@@ -192,6 +227,7 @@ class Job(Brief):
         budget, student, folder = self.budget, [*self.models.values()][-1], self.journal.folder
         options = replace(options, batch_tokens=budget.batch_tokens)
         recovery = Recovery(student, self.teacher, self.plan, options, self.hardware, self.setup, folder)
+        recovery = replace(recovery, sights=self._look(student))
         judge = next(iter(self.models.values()))
         stage = TrainingStage(recovery, judge, self.corpus, budget, self.encoder.length, self.journal, self.progress)
         ending = budget.stages["evaluate"][1] + self.parameters * _SAVING_SECONDS
@@ -261,7 +297,16 @@ class Job(Brief):
         recoded = [model for name, model in self.models.items() if name == "trimmed"]
         try:
             measure(
-                record, models, self.corpus.held_out, self.room, self.length, answers, options, self.progress, recoded
+                record,
+                models,
+                self.corpus.held_out,
+                self.room,
+                self.length,
+                answers,
+                options,
+                self.progress,
+                recoded,
+                judge=self.judge,
             )
         except Exception as error:  # the model is verified, and too costly to lose over a measurement
             record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")

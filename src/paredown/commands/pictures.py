@@ -7,23 +7,35 @@ from typing import Any, TypeVar
 
 from paredown.checkpoint.processors import same_pixels
 from paredown.checkpoint.source import Source
+from paredown.commands.talks import instruct, read_talks
 from paredown.data.image_files import read_classes, read_scenes
 from paredown.data.reading import Reading, read
 from paredown.data.samples import Encoder
 from paredown.errors import ParedownError
+from paredown.evaluation.talks import questions
 from paredown.evaluation.texts import check_caption_metrics
 from paredown.hardware import Hardware
-from paredown.options import IMAGE_OPTIONS, TEXT_OPTIONS, DataOptions, DistillOptions, JobOptions, flag, given
-from paredown.progress import Advance
+from paredown.options import (
+    DRAW_OPTIONS,
+    IMAGE_OPTIONS,
+    TALK_OPTIONS,
+    TEXT_OPTIONS,
+    DataOptions,
+    DistillOptions,
+    JobOptions,
+    flag,
+    given,
+)
 from paredown.tasks.images import Eye, Shot
 from paredown.tasks.retrieval import Retrieval
 from paredown.tasks.seeing import ImageClassification
 from paredown.tasks.segmentation import Segmentation
-from paredown.tasks.speaking import Captioning, VisualQuestions, written_key
+from paredown.tasks.speaking import Captioning, VisualQuestions
+from paredown.tasks.talks import Listener
 
 T = TypeVar("T", bound=JobOptions)
 # Samples, by whether it is a CPU.
-_EVALUATED, VALIDATED = {True: 1000, False: 5000}, {True: 64, False: 512}
+_EVALUATED, _VALIDATED = {True: 1000, False: 5000}, {True: 64, False: 512}
 _BATCH, _COUPLED_BATCH = {True: 8, False: 64}, {True: 32, False: 128}
 _HIDDEN_WEIGHT = 16.0
 
@@ -31,20 +43,32 @@ _HIDDEN_WEIGHT = 16.0
 def reader(source: Source, options: DataOptions) -> Callable[..., Reading]:
     """Reads a source of data as this model needs it, once the options are known to suit the model."""
     task = source.task
-    if unfit := given(options, TEXT_OPTIONS if task.sees else IMAGE_OPTIONS):
-        kind = "reads images" if task.sees else "reads no images"
-        raise ParedownError(f"{flag(unfit[0])} does not apply to {source.name}, which {kind}. Leave it out.")
+    also = ("easiest", "cache", "vocab_size") * task.talks + ("prompts",) * task.draws
+    unfitting = {
+        "reads no images": IMAGE_OPTIONS * (not task.sees),
+        "reads images": [name for name in TEXT_OPTIONS if task.sees and name not in also],
+        "is no chat model that sees": TALK_OPTIONS * (not task.talks),
+        "is a chat model": ("classes", "class_prompt", "no_augment") * task.talks,
+        "does not draw": DRAW_OPTIONS * (not task.draws),
+    }
+    for kind, names in unfitting.items():
+        if unfit := given(options, names):
+            raise ParedownError(f"{flag(unfit[0])} does not apply to {source.name}, which {kind}. Leave it out.")
     if options.multi_scale and not isinstance(task, Segmentation):
         raise ParedownError(f"--multi-scale is for segmentation, which {source.name} does not do. Leave it out.")
     if not task.sees:
         return partial(read, column=options.column)
-    if not options.data:
+    if not (options.data or task.draws):
         raise ParedownError(f"{source.name} cannot make its own data. Give --data: {task.columns}.")  # type: ignore[attr-defined]
+    if task.talks:
+        return partial(read_talks, source=source, options=options)
     return partial(read_scenes, column=options.column, images=options.images)
 
 
 def encoder_for(source: Source, length: int, options: DataOptions) -> Encoder:
-    if isinstance(encoder := source.encoder(length), Eye):
+    if isinstance(encoder := source.encoder(length), Listener):
+        instruct(encoder, options)
+    elif isinstance(encoder, Eye):
         encoder.classes = read_classes(options.classes) if options.classes else ()
         count = source.structure.shape.get("num_labels")
         if encoder.classes and isinstance(source.task, ImageClassification) and len(encoder.classes) != count:
@@ -56,7 +80,12 @@ def encoder_for(source: Source, length: int, options: DataOptions) -> Encoder:
 
 
 def evaluated_tokens(options: DataOptions, eye: Eye, hardware: Hardware) -> int:
-    return int(options.eval_tokens or (options.eval_samples or _EVALUATED[hardware.is_cpu]) * eye.length)
+    usual = _EVALUATED[hardware.is_cpu] // (10 if eye.task.talks else 1)
+    return int(options.eval_tokens or (options.eval_samples or usual) * eye.length)
+
+
+def validated_tokens(eye: Eye, hardware: Hardware) -> int:
+    return _VALIDATED[hardware.is_cpu] // (2 if eye.task.talks else 1) * eye.length
 
 
 def with_defaults(options: T, eye: Eye, hardware: Hardware, related: bool) -> T:
@@ -88,6 +117,14 @@ def check_same_inputs(student: Source, teacher: Source) -> None:
             f"The embeddings of {student.name} and {teacher.name} differ in size, so the one cannot learn the other's. "
             "Start from a pruned teacher, or from a bare config with its embedding size."
         )
+    if student.task.talks and (
+        student.structure.family is not teacher.structure.family
+        or len({each.structure.family.towers[0].tokens(each.structure.config) for each in (student, teacher)}) > 1  # type: ignore[misc]
+    ):
+        raise ParedownError(
+            f"{student.name} and {teacher.name} make different tokens of an image, so they cannot be given the same "
+            "inputs. Start from a pruned teacher, or from a config with its model type and image size."
+        )
     tokens = [source.tokenizer and source.tokenizer.get_vocab() for source in (student, teacher)]
     if tokens[0] != tokens[1] or not same_pixels(student.processor, teacher.processor):
         what = "tokenizers" if tokens[0] != tokens[1] else "image processors"
@@ -102,6 +139,8 @@ def check_metrics(held_out: Iterable[Sequence[Any]]) -> None:
     for shots in held_out:
         task = shots[0].eye.task if isinstance(shots[0], Shot) else None
         captions = isinstance(task, Captioning) and not isinstance(task, VisualQuestions)
+        if task and task.talks and any(q.references and not q.is_short for q in questions(shots)):
+            check_caption_metrics()
         if captions and any(shot.label >= 0 for shot in shots):
             check_caption_metrics()
         for shot in shots if isinstance(task, Segmentation) else ():
@@ -109,17 +148,5 @@ def check_metrics(held_out: Iterable[Sequence[Any]]) -> None:
 
 
 def unwritten(shots: Iterable[Any]) -> list[Shot]:
-    """Each with only those of its prompts that still lack a text."""
-    found = ((shot, shot.eye.task.unwritten(shot)) for shot in shots if isinstance(shot, Shot))
-    return [replace(shot, texts=tuple((prompt, None) for prompt in prompts)) for shot, prompts in found if prompts]
-
-
-def write_texts(model: Any, shots: Sequence[Shot], hardware: Hardware, advance: Advance) -> dict[str, str]:
-    """The model's captions or answers, as `Eye.written` holds them."""
-    written, task, count = dict[str, str](), shots[0].eye.task, max(1, 4 * hardware.pass_tokens // len(shots[0]))
-    assert isinstance(task, Captioning)
-    for some in (shots[start : start + count] for start in range(0, len(shots), count)):
-        keys = (written_key(shot, prompt) for shot in some for prompt, _ in shot.texts)
-        written |= dict(zip(keys, task.write(model, some, hardware), strict=True))
-        advance(len(some))
-    return written
+    """Those for which the original has yet to write something."""
+    return [shot for shot in shots if isinstance(shot, Shot) and shot.eye.task.unwritten(shot)]

@@ -38,8 +38,8 @@ def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[s
 def describe_model(name: str, source: Source) -> dict[str, Any]:
     structure = source.structure
     sizes = {
-        "parameters": structure.count(),
-        "bytes": source.size,
+        "parameters": structure.count() + structure.spare,
+        "bytes": source.size + structure.spare * source.dtype.itemsize,
         "shape": structure.shape,
         "parts": structure.parts(),
         "layers": structure.layers(),
@@ -92,6 +92,6 @@ def _public_options(options: DataOptions) -> dict[str, Any]:
     values = asdict(options)
     for name in values.keys() & {"data", "eval_data", "prompts"}:
         values[name] = [public_name(path) for path in values[name]]
-    for name in values.keys() & {"output", "cache", "tensorboard", "images", "classes"}:
+    for name in values.keys() & {"output", "cache", "tensorboard", "images", "classes", "questions", "feature_model"}:
         values[name] = values[name] and public_name(values[name])
     return values

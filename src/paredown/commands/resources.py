@@ -1,21 +1,26 @@
 """What the device can do with one model: how fast it goes, and how much it can hold."""
 
 import math
-import time
+import timeit
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from paredown.assembly import stand_in
 from paredown.checkpoint.source import Source
-from paredown.data.samples import Sample
+from paredown.data.samples import Sample, count_tokens
+from paredown.data.subjects import blank_picture
 from paredown.data.writing import most_rows
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.losses import chunks
+from paredown.pruning.method import SURVEYED_TALK
 from paredown.sizes import format_bytes
+from paredown.tasks.sight import Views, remembered
 
 _SMALL = 1e9  # bytes. On a CPU, a larger model is read block by block: that costs little, since files are cached
 _LOGITS = 1_500_000_000  # bytes of one chunk of logits on a GPU, and of their softmax
@@ -28,6 +33,7 @@ class Pace:
 
     token: float  # for each token of a large pass
     least: float  # for the smallest pass, which bounds the speed of writing
+    image: float = 0  # for a vision tower that looks at each image only once, and is not in the other two
 
 
 @dataclass(frozen=True)
@@ -43,32 +49,41 @@ class Room:
 
 
 @torch.no_grad()
-def measure_pace(model: Any, source: Source, room: Room, rough: bool = False, image: Sample | None = None) -> Pace:
-    """A `rough` one takes a tenth of the time, and is good only for telling the user."""
-    structure, hardware, scale = source.structure, room.hardware, 1.0
-    if (rough or not room.whole) and not image:
+def measure_pace(model: Any, source: Source, room: Room, rough: bool = False, images: Sequence[Any] = ()) -> Pace:
+    """A `rough` one takes a tenth of the time, and is good only for telling the user. `images`: one of each kind."""
+    structure, hardware, task, scale = source.structure, room.hardware, source.task, 1.0
+    if (rough or not room.whole) and not images:
         shape = structure.shape | {structure.tower.depth: 1}
         model, scale = stand_in(structure, shape, hardware), structure.flops(1) / structure.flops(1, shape)
+    sight = images[0].eye.sight if task.talks else None
+
+    def fastest(run: Callable[[], Tensor], trials: int) -> float:
+        """The first trial pays for warming up, and reading a value waits for the device."""
+        return min(timeit.repeat(lambda: run().flatten()[0].item(), number=1, repeat=trials)) * scale
 
     def seconds(tokens: int, trials: int) -> tuple[float, int]:
         length = min(tokens, 256, source.context)
-        scored = (True,) * length if source.task.generates else (False, True) + (False,) * (length - 2)
-        samples = (
-            [image] * max(1, tokens // len(image)) if image else [Sample((0,) * length, scored)] * (tokens // length)
-        )
-        batches, times = source.task.batches(samples, hardware)[: None if image else 1], []
-        for _ in range(trials):  # the first pays for warming up
-            start = time.perf_counter()
-            for features in (source.task.features(model, batch) for batch in batches):
-                for rows in chunks(features):
-                    source.task.head(model)(features[rows])[0, 0].item()  # reading a value waits for the device
-            times.append(time.perf_counter() - start)
-        return min(times) * scale, sum(batch.tokens for batch in batches)
+        scored = (True,) * length if task.generates else (False, True) + (False,) * (length - 2)
+        if images:
+            batches = task.batches([*images] * max(1, tokens // count_tokens(images)), hardware)
+        else:
+            batches = task.batches([Sample((0,) * length, scored)] * (tokens // length), hardware)[:1]
+        batches = [remembered(batch, sight) for batch in batches]
 
-    least, _ = seconds(2, trials=3)
+        def run() -> Tensor:
+            for batch in batches:
+                for rows in chunks(features := task.features(model, batch)):
+                    logits = task.head(model, batch.kind)(features[rows])
+            return logits
+
+        return fastest(run, trials), sum(batch.tokens for batch in batches)
+
+    one = torch.zeros(1, 1, dtype=torch.long, device=hardware.device)
+    least = fastest(lambda: model(one).logits, 3) if task.talks else seconds(2, trials=3)[0]
     affordable = int((7e10 if hardware.is_cpu else 1e14) * (0.25 if rough else scale) / structure.count())
     large, tokens = seconds(min(hardware.pass_tokens, max(32, affordable)), trials=2 if rough else 4)
-    return Pace(large / tokens, least)
+    views = sight and Views([blank_picture()], images[0].eye, hardware)
+    return Pace(large / tokens, least, fastest(lambda: views.states(model), 2) if views else 0)
 
 
 def fit_memory(
@@ -85,6 +100,7 @@ def fit_memory(
         weights = 2 * structure.largest_group() * max(size, source.dtype.itemsize)
     fixed = weights + (0 if hardware.is_cpu else _LOGITS) + solver
     activations = (4 * mlp + 16 * hidden) * size  # for each token
+    fixed += structure.part().depth * activations * SURVEYED_TALK * (cuts and source.task.talks)
     while hardware.pass_tokens > 512 and fixed + activations * hardware.pass_tokens > 0.7 * total:
         hardware = replace(hardware, pass_tokens=hardware.pass_tokens // 2)
     if (needed := fixed + activations * hardware.pass_tokens) > total:

@@ -44,7 +44,7 @@ def run(recipe: Recipe, original: Source) -> Result:
             resumes = any(getattr(step.options, "resume", False) for step in recipe.steps)
             journal = stack.enter_context(journal_of(delivery, _identity(recipe, original), resumes))
         delivery.follow()
-        steps = recipe.steps if original.task.sees else _sharing_a_cache(recipe.steps, delivery.work / FOLDER / "cache")
+        steps = _sharing_a_cache(recipe.steps, original, delivery.work / FOLDER / "cache")
         for number, step in enumerate(steps, 1):
             Progress(step.options.quiet or not team.is_chief).say(f"Step {number} of {len(recipe.steps)}")
             if not isinstance(step.options, JobOptions):
@@ -84,10 +84,12 @@ def _identity(recipe: Recipe, original: Source) -> dict[str, Any]:
     return {"kind": "recipe", "the model": original.fingerprint, "the recipe's steps or data": steps}
 
 
-def _sharing_a_cache(steps: list[Step], folder: Path) -> list[Step]:
-    """Stages of distillation mostly read the same samples."""
+def _sharing_a_cache(steps: list[Step], original: Source, folder: Path) -> list[Step]:
+    """Stages of distillation mostly read the same samples. Models that see match features, unless told otherwise."""
     options = [step.options for step in steps]
     stages = [o for o in options if isinstance(o, DistillOptions) and o.can_cache]
+    if original.task.sees:
+        stages = [o for o in stages if original.task.talks and (o.vision_weight == 0 or o.train_vision == "off")]
     shared = {id(o): replace(o, cache=o.cache or str(folder)) for o in stages if len(stages) > 1}
     return [replace(step, options=shared.get(id(step.options), step.options)) for step in steps]
 
@@ -119,7 +121,10 @@ def _check(recipe: Recipe, original: Source) -> None:
         if isinstance(job.options, PruneOptions):
             shapes = [candidate.shape for candidate in job.target.candidates]
             even = job.options.uneven and current.task.sees  # its config could not hold those heads
-            current = current if even else current.foreseen({f: max(shape[f] for shape in shapes) for f in shapes[0]})
+            largest = {field: max(shape[field] for shape in shapes) for field in shapes[0]}
+            if current.task.talks:  # the largest of all its many shapes together would be the original's
+                largest = max(job.target.candidates, key=lambda candidate: candidate.parameters).shape
+            current = current if even else current.foreseen(largest)
             if job.options.uneven:
                 barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
 

@@ -56,7 +56,7 @@ class TrainingStage:
         )
         decided = self.journal.once("schedule", lambda: self._decide(ranked, deadline))
         self.schedule = Schedule(**decided["schedule"])
-        repeats = decided["repeats"] and not self.judge.task.sees  # an image is cropped anew each time
+        repeats = decided["repeats"] and (self.judge.task.talks or not self.judge.task.sees)  # others crop anew
         if isinstance(options, DistillOptions) and options.can_cache and (options.cache or repeats):
             self.recovery = replace(self.recovery, cache=self._cache(options, reserved_disk))
 
@@ -78,6 +78,7 @@ class TrainingStage:
             self.progress.stage("Ranking samples", self.budget.ranking) as advance,
             teaching(self.judge, hardware, self.budget.paged, recovery.folder) as judge,
         ):
+            judge.sight = recovery.sights[1]
             sides = {"own": self.corpus.own, "user": self.corpus.first_pass()}
             return {side: judge.easiest(samples, share, wanted, hardware, advance) for side, samples in sides.items()}
 

@@ -4,15 +4,15 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 from paredown.data.overlap import Overlap
 from paredown.data.reading import Reading
-from paredown.data.samples import Document, Encoder, Sample, count_tokens, digest, length, take
-from paredown.data.scenes import Scene
+from paredown.data.samples import Document, Encoder, Sample, count_tokens, digest, length, mixed, take
+from paredown.data.scenes import Scene, merged
 from paredown.errors import ParedownError
 
 OWN_TEXT = "the model's own text"
@@ -39,6 +39,7 @@ class Corpus:
     fingerprint: str = ""
     estimate: Callable[[], float] = float  # the user's tokens
     held_out_prompts: set[Document] = field(default_factory=set)
+    shares: Mapping[str, float] = field(default_factory=dict)  # of the kinds of samples, if there are several
 
     def load(self, tokens: float) -> int:
         """Tokenize the user's data until there are `tokens`, or no more. Returns how many there are."""
@@ -53,6 +54,27 @@ class Corpus:
         if (loaded := self.load(min(tokens, _MOST_HELD))) < _MOST_HELD or loaded >= tokens:
             return loaded
         return self._total if tokens == math.inf else max(loaded, round(min(tokens, self.estimate())))
+
+    def first(self, tokens: float) -> list[Sample]:
+        """Of the user's, with the kinds in their shares. One that runs out leaves its place empty."""
+        if not self.shares:
+            self.load(tokens)
+            return take(self.user, tokens)
+        parts = {
+            kind: take((sample for sample in self.first_pass() if sample.kind == kind), share * tokens)
+            for kind, share in self.shares.items()
+        }
+        places = {id(s): (number + 0.5) / len(part) for part in parts.values() for number, s in enumerate(part)}
+        return sorted(itertools.chain(*parts.values()), key=lambda sample: places[id(sample)])
+
+    def restrict(self, samples: list[Sample], seed: int) -> None:
+        """From now on, these are all of the user's data."""
+
+        def helpings(number: int) -> Iterator[list[Sample]]:
+            yield random.Random(f"{seed} {number}").sample(samples, len(samples)) if number else samples
+
+        self.user, self.helpings, self.estimate = list(samples), helpings, partial(count_tokens, samples)
+        vars(self).update(_unloaded=iter(()), _total=count_tokens(samples))
 
     def hold_out(self, name: str, samples: list[Sample], eval_tokens: float, validation_tokens: float) -> list[Sample]:
         """Set the first of some written samples aside, and return the others."""
@@ -95,6 +117,8 @@ class Corpus:
         By default the two mix in proportion to their amounts. The `seen` tokens that calibration took come last in the
         first pass. Only the `chosen` samples are used, of the model's own and of the user's.
         """
+        if self.shares:
+            yield from mixed(partial(replace(self, user=[], shares={}).endless, seed, share, seen, chosen), self.shares)
         own, rng = count_tokens(self.own), random.Random(seed)
         user = self.count(5 * own + 1)
         if not (own and user):
@@ -143,8 +167,10 @@ def divide(
     overlap = Overlap(document for reading in eval_data for document in reading.documents)
     taken: set[Document] = set()
     sources, aside = [], [*overlap.documents]
+    # An image may be in several sources. It counts as the first one's, with all that they say about it.
+    joined: dict[Any, Any] = {s: s for s in merged(d for each in data for d in each.documents if isinstance(d, Scene))}
     for reading in data:
-        if not (documents := overlap.remove(reading.documents)):
+        if not (documents := overlap.remove(joined.get(each, each) for each in reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
         if removed := sum(map(length, reading.documents)) - sum(map(length, documents)):
             fewer = len(reading.documents) - len(documents)
@@ -154,7 +180,9 @@ def divide(
             continue
         taken |= pieces
         # The order depends on the text alone, so every command holds out the same passages whatever its seed.
-        ordered = sorted(pieces, key=lambda piece: digest(piece.images if isinstance(piece, Scene) else piece))
+        ordered = sorted(
+            pieces, key=lambda piece: digest(piece.images or piece.key if isinstance(piece, Scene) else piece)
+        )
         fingerprint.update(b"".join(map(digest, ordered)))
         part = max(1, int(len(ordered) * HELD_OUT_SHARE)) if len(ordered) >= 3 else 0
         parts = iter(ordered)
@@ -169,8 +197,9 @@ def divide(
 
     def samples(first: list[Document], later: Any, rng: random.Random) -> Iterator[Sample]:
         yield from _encoded(rng.sample(first, len(first)), encoder)
+        used = set(aside) if joined and later else taken
         for window in later() if later else ():
-            pieces = [piece for piece in dict.fromkeys(encoder.pieces(overlap.remove(window))) if piece not in taken]
+            pieces = [piece for piece in dict.fromkeys(encoder.pieces(overlap.remove(window))) if piece not in used]
             yield from _encoded(rng.sample(pieces, len(pieces)), encoder)
 
     def estimate(first: list[Document], later: Any) -> float:
@@ -189,7 +218,7 @@ def spread(reading: Reading, encoder: Encoder, tokens: int, notes: list[str] | N
     """Evenly spaced samples of one source, about `tokens` tokens in all."""
     plenty = max(40 * tokens, 2_000_000)  # characters; tokenizing more would only take time
     stride = max(1, sum(length(each) for each in reading.documents if not isinstance(each, Scene)) // plenty)
-    samples = _usable(encoder.encode(reading.documents[::stride]), reading, encoder)
+    samples = sorted(_usable(encoder.encode(reading.documents[::stride]), reading, encoder), key=lambda s: s.kind)
     wanted = min(len(samples), max(1, round(len(samples) * tokens / count_tokens(samples))))
     if wanted < len(samples) and isinstance(reading.documents[0], Scene) and notes is not None:
         notes.append(f"{reading.name}: {wanted:,} of {len(samples):,} samples were scored. --eval-samples sets that.")

@@ -1,6 +1,6 @@
 """Token-by-token generation for a batch of prompts."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import signature
 from typing import Any
 
@@ -18,6 +18,34 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
     return {end for end in (*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id) if end is not None}
 
 
+class Context:
+    """Prompts, padded on the left, and the keys and values of all that a model has read of them and after them."""
+
+    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> None:
+        width, device = max(map(len, prompts)), model.device
+        self.ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
+        pads = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
+        self.positions = torch.arange(room := width + max(limits), device=device) - pads[:, None]  # negative on padding
+        self.last = max(len(prompt) + most for prompt, most in zip(prompts, limits, strict=True)) - 1
+        self.cache, self.length = DynamicCache(config=model.config), 0
+        self.cache.layers = [_Reserved(room) if type(layer) is DynamicLayer else layer for layer in self.cache.layers]
+        self.argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+
+    def read(self, tokens: int) -> dict[str, Any]:
+        """The model's arguments for so many further tokens of each row. Rows that have ended may linger."""
+        start, self.length = self.length, self.length + tokens
+        return {
+            "attention_mask": self.positions[:, : self.length] >= 0,
+            "position_ids": self.positions[:, start : self.length].clamp(0, self.last),
+            "use_cache": True,
+            self.argument: self.cache,
+        }
+
+    def select(self, rows: Tensor) -> None:
+        self.cache.batch_select_indices(rows)
+        self.positions = self.positions[rows]
+
+
 @torch.no_grad()
 def decode(
     model: Any,
@@ -27,42 +55,32 @@ def decode(
     temperature: float = 0,
     seed: int = 0,
     classes: int | None = None,
+    embed: Callable[[Tensor], Tensor] | None = None,
 ) -> Iterator[dict[int, int]]:
     """Yield {prompt number: next token} until each has written an end token or its `limit`. 0 is greedy.
 
     Unlike transformers' `generate`, this stops computing the rows that have ended, and never copies the cache to grow
-    it. Both matter for the wide batches in which a model writes its own data.
+    it. Both matter for the wide batches in which a model writes its own data. `embed` reads prompts that hold images.
     """
     limits = [limit] * len(prompts) if isinstance(limit, int) else limit
-    width, limit = max(map(len, prompts)), max(limits)
-    last = max(len(prompt) + most for prompt, most in zip(prompts, limits, strict=True)) - 1  # ended rows may linger
-    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
-    pads = torch.tensor([width - len(prompt) for prompt in prompts], device=model.device)
-    positions = torch.arange(width + limit, device=model.device) - pads[:, None]  # negative on the padding
-    cache = DynamicCache(config=model.config)
-    cache.layers = [_Reserved(width + limit) if type(layer) is DynamicLayer else layer for layer in cache.layers]
-    cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-    generator = torch.Generator().manual_seed(seed)
-    rows, running = list(range(len(prompts))), set(range(len(prompts)))
-    for length in range(width, width + limit):
+    context, generator = Context(model, prompts, limits), torch.Generator().manual_seed(seed)
+    ids, rows, running = context.ids, list(range(len(prompts))), set(range(len(prompts)))
+    for count in range(1, max(limits) + 1):
         logits = model(
-            input_ids=ids,
-            attention_mask=positions[:, :length] >= 0,
-            position_ids=positions[:, length - ids.shape[1] : length].clamp(0, last),
-            use_cache=True,
+            **{"inputs_embeds": embed(ids)} if embed and count == 1 else {"input_ids": ids},
+            **context.read(ids.shape[1]),
             logits_to_keep=torch.tensor([-1]),  # a slice is not contiguous, and torch then copies the head for each row
-            **{cache_argument: cache},
         ).logits[:, -1, :classes]
-        ids = _choose(logits, temperature, generator)
+        ids = choose(logits, temperature, generator)
         written = {row: token for row, token in zip(rows, ids[:, 0].tolist(), strict=True) if row in running}
         yield written
-        running -= {row for row, token in written.items() if token in ends or length + 1 - width >= limits[row]}
+        running -= {row for row, token in written.items() if token in ends or count >= limits[row]}
         if not running:
             return
         if len(running) < 0.85 * len(rows):  # dropping rows copies the cache, so let a few gather first
             kept = torch.tensor([index for index, row in enumerate(rows) if row in running], device=model.device)
-            cache.batch_select_indices(kept)
-            ids, positions, rows = ids[kept], positions[kept], sorted(running)
+            context.select(kept)
+            ids, rows = ids[kept], sorted(running)
 
 
 def complete(steps: Iterator[dict[int, int]]) -> list[list[int]]:
@@ -74,10 +92,10 @@ def complete(steps: Iterator[dict[int, int]]) -> list[list[int]]:
     return list(written.values())
 
 
-def _choose(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
+def choose(logits: Tensor, temperature: float, generator: torch.Generator, most: int = _TOP_K) -> Tensor:
     if temperature == 0:
         return logits.argmax(-1, keepdim=True)
-    best = logits.float().topk(min(_TOP_K, logits.shape[-1]))
+    best = logits.float().topk(min(most, logits.shape[-1]))
     return best.indices.gather(-1, draw((best.values / temperature).softmax(-1), generator)[:, None])
 
 

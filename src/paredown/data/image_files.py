@@ -22,8 +22,10 @@ _CAPTION_TABLE = "captions.txt"  # Flickr8k's, which is CSV
 _MASK_FOLDERS = {"annotations", "masks", "labels"}
 
 
-def read_scenes(source: str, column: str | None, images: str | None, held_out: bool = False) -> Reading:
-    """`images` is the folder in which the paths in a table start."""
+def read_scenes(
+    source: str, column: str | None, images: str | None, held_out: bool = False, **abilities: bool
+) -> Reading:
+    """`images` is the folder in which the paths in a table start. `abilities` are for `to_scene`."""
     path, notes = Path(source).expanduser(), list[str]()
     if images and not Path(images).expanduser().is_dir():
         raise ParedownError(f"--images {images} is not a folder. Give the one in which the data's paths start.")
@@ -46,7 +48,7 @@ def read_scenes(source: str, column: str | None, images: str | None, held_out: b
 
     def scenes(rows: Callable[[], Rows], file: Path) -> Iterator[Any]:
         find = _Finder(file, images).find
-        return (to_scene(row, column, where, find) or () for where, row in rows())
+        return (to_scene(row, column, where, find, **abilities) or () for where, row in rows())
 
     reading = windowed(
         source, [partial(scenes, *opener) for opener in openers], LOCAL_WINDOW, _OPEN_TABLES, notes, held_out, merged
@@ -58,6 +60,10 @@ def read_scenes(source: str, column: str | None, images: str | None, held_out: b
             "classes, so it seems to be sorted, and it is too large to hold. Shuffle it, or save it as a folder."
         )
     return reading
+
+
+def is_plain_text(source: str) -> bool:
+    return _ending(Path(source)) in (".txt", ".md") and Path(source).name != _CAPTION_TABLE
 
 
 def _names_images(table: Path, column: str | None) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paredown.data.samples import Chat, Example, Whole
+from paredown.data.chats import CHATS, Chat, to_chat, to_text
+from paredown.data.samples import Example, Whole
 from paredown.errors import ParedownError
 
-_CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "sentence")
 _TWO_TEXTS = (("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text", "text_pair"))
 _LABELS = ("label", "labels")
@@ -17,7 +17,6 @@ _PAIRS = (
     ("prompt", "response"),
     ("question", "answer"),
 )
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 def to_document(row: Any, column: str | None, where: str) -> str | Chat:
@@ -38,9 +37,9 @@ def to_prompt(row: Any, column: str | None, where: str) -> Chat:
     """A chat that awaits an answer. Any answer that the row has is dropped."""
     cells = {str(name).strip().lower(): value for name, value in row.items()} if isinstance(row, Mapping) else {}
     asked = next((prompt for prompt, _ in _PAIRS if prompt in cells), None)
-    if asked and column is None and not cells.keys() & _CHATS:
+    if asked and column is None and not cells.keys() & CHATS:
         document: str | Chat = (
-            _chat(cells[asked], where) if isinstance(cells[asked], list) else _question(cells, asked, where)
+            to_chat(cells[asked], where) if isinstance(cells[asked], list) else _question(cells, asked, where)
         )
     else:
         document = to_document(row, column, where)
@@ -55,7 +54,7 @@ def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | Non
         if column.strip().lower() not in cells:
             raise ParedownError(f"{where} has no column {column!r}. Its columns are: {_names(row)}.")
         return _text_or_chat(cells[column.strip().lower()], where)
-    for name in _CHATS:
+    for name in CHATS:
         if name in cells:
             return _text_or_chat(cells[name], where)
     for prompt, answer in _PAIRS:
@@ -63,7 +62,7 @@ def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | Non
             return _pair(cells, prompt, answer, where)
     for names in _TWO_TEXTS:
         if cells.keys() >= set(names):
-            parts = tuple(_text(cells[name], where) for name in names)
+            parts = tuple(to_text(cells[name], where) for name in names)
             example = Example("\n".join(parts).strip())
             example.parts = parts
             return example
@@ -81,38 +80,19 @@ def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | Non
 def _pair(cells: Mapping[str, Any], prompt: str, answer: str, where: str) -> Chat:
     asked, answered = cells[prompt], cells[answer]
     if isinstance(asked, list) and isinstance(answered, list):
-        return _chat(asked + answered, where)
-    question, text = _question(cells, prompt, where), _text(answered, where)
+        return to_chat(asked + answered, where)
+    question, text = _question(cells, prompt, where), to_text(answered, where)
     return (*question, ("assistant", text)) if text else ()
 
 
 def _question(cells: Mapping[str, Any], prompt: str, where: str) -> Chat:
-    parts = (_text(part, where) for part in (cells[prompt], cells.get("input") or cells.get("context")))
-    turn, system = ("user", "\n\n".join(filter(None, parts))), _text(cells.get("system"), where)
+    parts = (to_text(part, where) for part in (cells[prompt], cells.get("input") or cells.get("context")))
+    turn, system = ("user", "\n\n".join(filter(None, parts))), to_text(cells.get("system"), where)
     return (("system", system), turn) if system else (turn,)
 
 
 def _text_or_chat(value: Any, where: str) -> str | Chat:
-    return _chat(value, where) if isinstance(value, list) else _text(value, where)
-
-
-def _chat(messages: list[Any], where: str) -> Chat:
-    turns = []
-    for message in messages:
-        cells = {str(key).lower(): value for key, value in message.items()} if isinstance(message, Mapping) else {}
-        role = cells.get("role", cells.get("from"))
-        if not isinstance(role, str) or not {"content", "value"} & cells.keys():
-            raise ParedownError(f"{where}: each message needs a 'role' and a 'content' (or a 'from' and a 'value').")
-        role = role.strip().lower()
-        turns.append((_ROLES.get(role, role), _text(cells.get("content", cells.get("value")), where)))
-    return tuple(turns)
-
-
-def _text(value: Any, where: str) -> str:
-    if value is not None and not isinstance(value, str | int | float):
-        raise ParedownError(f"{where}: expected text, but found a {type(value).__name__}.")
-    text = "" if value is None else str(value)
-    return text.encode(errors="replace").decode() if text.strip() else ""  # JSON can hold half of an emoji
+    return to_chat(value, where) if isinstance(value, list) else to_text(value, where)
 
 
 def _names(row: Mapping[Any, Any]) -> str:

@@ -3,7 +3,8 @@
 import hashlib
 import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
@@ -11,10 +12,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from paredown.data.chats import Chat
 from paredown.data.scenes import Scene
 from paredown.errors import ParedownError, first_line
 
-Chat = tuple[tuple[str, str], ...]  # (role, content)
 Document = str | Chat | Scene
 _PASSAGE = 8000  # characters: text is held out in pieces of this size, or larger for longer samples
 
@@ -50,6 +51,16 @@ class Sample:
     def content(self) -> bytes:
         """All that tells it from another."""
         return repr(self.ids).encode() + bytes(self.scored)
+
+    @property
+    def given(self) -> object:
+        """All on which a model's predictions for it depend."""
+        return self.ids, self.scored, self.segments
+
+    @property
+    def kind(self) -> str:
+        """As that of its batch."""
+        return ""
 
     def varied(self, rng: random.Random, again: bool = True) -> "Sample":
         """As it is learnt from this time. `again`: it may have been seen before. Only images vary."""
@@ -113,11 +124,10 @@ class Encoder:
 
     def prompt(self, document: Any) -> list[int]:
         """What the model is given in order to continue a text, or to answer a chat."""
-        if not isinstance(document, str):
-            document = self._render(document, answer_next=True)
-            if self.tokenizer.chat_template:  # a template writes its own start token
-                return self._tokenize(document)["input_ids"]
-        return self.start + self._tokenize(document)["input_ids"]
+        if isinstance(document, str):
+            return self.start + self._tokenize(document)["input_ids"]
+        text = self._render(document, answer_next=True)
+        return self._lead(text) + self._tokenize(text)["input_ids"]
 
     def continued(self, prompt: Any, text: str, ended: bool) -> list[Sample]:
         """What another model has written after a prompt. An answer that was cut off gets no end token."""
@@ -148,12 +158,15 @@ class Encoder:
         ]
         encoded = self._tokenize(text, return_offsets_mapping=True)
         scored = [any(a < last and first < b for a, b in spans) for first, last in encoded["offset_mapping"]]
-        start = [] if self.tokenizer.chat_template else self.start
+        start = self._lead(text)
         ids, scored = start + encoded["input_ids"], [False] * len(start) + scored
         return Sample(tuple(ids[: self.length]), tuple(scored[: self.length]))
 
     @cached_property
     def _closing(self) -> str:
+        return self._find_closing()
+
+    def _find_closing(self) -> str:
         """The end token, where the template writes it only as the start of the next turn. GLM's does."""
         chat = ("user", "a"), ("assistant", "b")
         answered = self._render(chat)
@@ -162,13 +175,20 @@ class Encoder:
         closed = any(end in answered[-len(end) - 2 :] for end in ends)
         return next((end for end in ends if following.startswith(end) and not closed), "")
 
-    def _render(self, chat: Chat, answer_next: bool = False) -> str:
+    def _lead(self, text: str) -> list[int]:
+        """What goes before a rendered chat. A template writes its own start token."""
+        return [] if self.tokenizer.chat_template else self.start
+
+    def _template(self, chat: Chat, answer_next: bool) -> str:
         if not self.tokenizer.chat_template:
             end = self.tokenizer.eos_token or "\n"
             return "".join(content + (end if role == "assistant" else "\n") for role, content in chat)
         messages = [{"role": role, "content": content} for role, content in chat]
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=answer_next)
+
+    def _render(self, chat: Chat, answer_next: bool = False) -> str:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=answer_next)
+            return self._template(chat, answer_next)
         except TemplateError as error:
             roles = ", ".join(role for role, _ in chat[:8])
             raise ParedownError(
@@ -194,6 +214,18 @@ def scored_text(sample: Sample, tokenizer: Any, start: int = 0) -> str:
 
 def count_tokens(samples: Iterable[Sample]) -> int:
     return sum(map(len, samples))
+
+
+def mixed(samples: Callable[[], Iterable[Any]], shares: Mapping[str, float]) -> Iterator[Sample]:
+    """Those of each kind in turn, in these shares, until one kind runs out."""
+
+    def of(kind: str) -> Iterator[Sample]:
+        return (sample for sample in samples() if sample is not None and sample.kind == kind)
+
+    streams, given = {kind: of(kind) for kind, share in shares.items() if share}, Counter[str]()
+    while sample := next(streams[kind := min(streams, key=lambda k: (given[k] + 0.5) / shares[k])], None):
+        given[kind] += 1
+        yield sample
 
 
 def take(samples: Iterable[Sample], tokens: float) -> list[Sample]:

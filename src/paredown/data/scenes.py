@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from paredown.data.chats import CHATS, Chat, to_chat, to_text
 from paredown.errors import ParedownError, first_line
 
 Find = Callable[[str, str], Path]  # a path in a row, and where that row stands -> the file
@@ -20,6 +21,8 @@ _PAIRS = (("image0", "image1"), ("image_0", "image_1"), ("image1", "image2"), ("
 _MASKS = ("annotation", "mask", "segmentation", "label", "labels")
 _LABELS = ("label", "labels", "fine_label", "class")
 _CAPTIONS = ("captions", "caption", "sentences", "sentence", "text", "txt")
+_QUESTIONS = ("questions", "question", "instruction", "query", "prompt")
+_ANSWERS = ("answers", "answer", "output", "response", "completion")
 _FILE_WEIGHT = 10_000  # what a file that stays on disk counts for, in a window of so many bytes
 
 
@@ -85,37 +88,91 @@ class Scene:
     captions: tuple[str, ...] = field(default=(), compare=False)
     questions: tuple[Question, ...] = field(default=(), compare=False)  # of two images: statements, and their truth
     mask: Picture | None = field(default=None, compare=False)
+    chats: tuple[Chat, ...] = field(default=(), compare=False)
+    key: str = ""  # tells those without an image apart: a chat, or a caption that awaits its picture
 
     def __len__(self) -> int:
         """Roughly the bytes that it holds."""
         held = (picture.content for picture in (*self.images, self.mask) if picture)
-        return sum(len(content) if isinstance(content, bytes) else _FILE_WEIGHT for content in held)
+        return len(self.key) + sum(len(content) if isinstance(content, bytes) else _FILE_WEIGHT for content in held)
 
 
 def merged(scenes: Iterable[Scene]) -> list[Scene]:
     """One for each image, with the captions and questions of all its rows."""
     found: dict[Scene, Scene] = {}
     for scene in scenes:
-        if (earlier := found.setdefault(scene, scene)) is not scene:
+        if (earlier := found.setdefault(scene, scene)) is not scene and scene.images:
             captions, questions = earlier.captions + scene.captions, earlier.questions + scene.questions
-            found[scene] = replace(earlier, captions=captions, questions=questions)
+            found[scene] = replace(earlier, captions=captions, questions=questions, chats=earlier.chats + scene.chats)
     return list(found.values())
 
 
-def to_scene(row: Any, column: str | None, where: str, find: Find) -> Scene | None:
-    """None for a row with nothing in it."""
+def to_scene(
+    row: Any, column: str | None, where: str, find: Find, talks: bool = False, draws: bool = False
+) -> Scene | None:
+    """None for a row with nothing in it. For a model that `talks`, a row may have a chat, and may lack an image."""
     cells = {str(name).strip().lower(): value for name, value in row.items()} if isinstance(row, Mapping) else {}
     if cells and all(value in (None, "") for value in cells.values()):
         return None
+    chats = _chats(cells, where) if talks else ()
+    if draws and "prompt" in cells and not cells.keys() & {*_CAPTIONS, *_ANSWERS}:  # from which its image was drawn
+        cells["caption"] = cells.pop("prompt")
+    if talks and not any(map(cells.get, image_columns(cells, column))):
+        if shown := [part.get("image") or part.get("path") or part.get("url") for part in _image_parts(cells)]:
+            cells, column = cells | {"images": shown}, "images"
+        elif scene := _imageless(cells, chats, column, where):
+            return scene
     images = tuple(_picture(value, where, find) for value in _image_cells(cells, column, where))
     masks = (cells[name] for name in _MASKS if name in cells and _is_image(cells[name]))
     mask = next((_picture(value, where, find) for value in masks), None)
     label = _label(next((cells[name] for name in _LABELS if name in cells and not _is_image(cells[name])), None))
-    captions = _texts(next((cells[name] for name in _CAPTIONS if name in cells), None), where)
+    captions = _captions(cells, where)
     if len(images) == 2:
         truth = () if label is None else (str(label.names[label] if isinstance(label, Named) else label),)
         return Scene(images, questions=tuple((text, truth) for text in captions) or _questions(cells, where))
-    return Scene(images, label, captions, _questions(cells, where), mask)
+    return Scene(images, label, captions, _questions(cells, where), mask, chats)
+
+
+def to_draw(prompt: str, number: int = 0) -> Scene:
+    return Scene((), captions=(prompt,), key=f"{number} {prompt}")
+
+
+def _imageless(cells: Mapping[str, Any], chats: tuple[Chat, ...], column: str | None, where: str) -> Scene | None:
+    """Not for a row that has an image under an unknown name, or speaks of one."""
+    listed = (each for cell in cells.values() for each in (cell if isinstance(cell, list) else [cell]))
+    questions = _questions(cells, where)
+    named = any(cells.get(name) is not None for name in ("image_id", "imageid")) or "<image>" in repr(
+        (chats, questions)
+    )
+    if named or (column and not image_columns(cells, column)) or any(map(_is_image, listed)):
+        return None
+    if chats or questions:
+        return Scene((), questions=questions, chats=chats, key=repr((chats, questions)))
+    return next(map(to_draw, _captions(cells, where)), None)
+
+
+def _image_parts(cells: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    contents = (m.get("content") for name in CHATS for m in cells.get(name) or () if isinstance(m, Mapping))
+    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, Mapping))
+    return [part for part in parts if str(part.get("type")).startswith("image")]
+
+
+def _captions(cells: Mapping[str, Any], where: str) -> tuple[str, ...]:
+    return _texts(next((cells[name] for name in _CAPTIONS if name in cells), None), where)
+
+
+def _chats(cells: Mapping[str, Any], where: str) -> tuple[Chat, ...]:
+    """The Cauldron's `texts` are records of a user's and an assistant's turn."""
+    if isinstance(pairs := cells.get("texts"), list) and all(isinstance(pair, Mapping) for pair in pairs):
+        return tuple(tuple((role, to_text(pair.get(role), where)) for role in ("user", "assistant")) for pair in pairs)
+    if not (messages := next((cells[name] for name in CHATS if cells.get(name)), None)):
+        return ()
+    if not isinstance(messages, list):
+        raise ParedownError(f"{where}: a chat must be a list of messages, not a {type(messages).__name__}.")
+    if "user" not in dict(chat := to_chat(messages, where, pictured=True)):
+        raise ParedownError(f"{where}: the chat has no turn of the user. Mend or remove it.")
+    start = [role for role, _ in chat].index("user")
+    return (tuple(turn for number, turn in enumerate(chat) if number >= start or turn[0] != "assistant"),)  # a greeting
 
 
 def image_columns(row: Mapping[Any, Any], column: str | None) -> Sequence[str]:
@@ -178,10 +235,17 @@ def _texts(value: Any, where: str) -> tuple[str, ...]:
 
 
 def _questions(cells: Mapping[str, Any], where: str) -> tuple[Question, ...]:
-    asked, given = cells.get("questions", cells.get("question")), cells.get("answers", cells.get("answer"))
+    asked, given = (next((cells[name] for name in names if name in cells), None) for names in (_QUESTIONS, _ANSWERS))
     questions: Sequence[Any] = asked if isinstance(asked, list) else [asked]
     answers = [given] if not isinstance(asked, list) else given or [None] * len(asked)
     if not isinstance(answers, list) or len(answers) != len(questions):
         raise ParedownError(f"{where} has {len(questions)} questions, but not as many answers. Give one for each.")
-    pairs = zip(questions, answers, strict=True)
-    return tuple((text, _texts(answer, where)) for question, answer in pairs for text in _texts(question, where))
+    pairs, more = (
+        zip(questions, answers, strict=True),
+        "instruction" in cells and (cells.get("input") or cells.get("context")),
+    )
+    return tuple(
+        ("\n\n".join((text, *_texts(more or None, where))), _texts(answer, where))
+        for question, answer in pairs
+        for text in _texts(question, where)
+    )

@@ -57,5 +57,5 @@ class Cache:
                 partial.unlink()
 
     def _file(self, sample: Sample) -> Path:
-        name = digest((sample.ids, sample.scored, sample.segments)).hex()[:32]
+        name = digest(sample.given).hex()[:32]
         return self.folder / name[:2] / f"{name[2:]}.safetensors"

@@ -1,4 +1,4 @@
-"""Losses on what happens inside the models: hidden states and attention maps."""
+"""Losses on what happens inside the models: hidden states, attention maps, and a vision tower's features."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,7 +42,9 @@ def pair(whole: Structure, original: Structure, plan: Plan | None, seed: int, to
             heads.append(one_hot(torch.tensor(kept), theirs).float())
         else:  # both sets of heads are laid along one line, and are paired as far as they overlap
             heads.append(torch.eye(theirs).repeat_interleave(ours, 0).view(ours, theirs, theirs).mean(1))
-    return Pairing(streams, blocks, heads, _projection(student.size("hidden"), teacher.size("hidden"), plan, seed))
+    narrowing = plan and Plan() if teacher.tower.scope else plan  # a plan narrows the main tower alone
+    sizes = student.size("hidden"), teacher.size("hidden")
+    return Pairing(streams, blocks, heads, _projection(*sizes, narrowing, seed))
 
 
 class Matching(nn.Module):
@@ -63,19 +65,26 @@ class Matching(nn.Module):
         self.terms = [f"{name}hidden_{options.hidden_loss}"] * bool(self.streams) + [f"{name}attention"] * bool(
             self.maps
         )
-        self.ours, self.theirs = zip(*self.streams, *self.maps, strict=True)
-        start = pairing.projection
-        self.projections = nn.ParameterList([] if start is None else [start.clone() for _ in self.streams])
+        self.outputs = [(Site(self.tower.output, "output"),) * 2] * bool(self.tower.output and options.vision_weight)
+        self.terms += [f"{name}features"] * len(self.outputs)
+        pairs = [*self.streams, *self.outputs, *self.maps]
+        self.ours, self.theirs = ([pair[side] for pair in pairs] for side in (0, 1))
+        start, count = pairing.projection, len(self.streams) + len(self.outputs)
+        self.projections = nn.ParameterList([] if start is None else [start.clone() for _ in range(count)])
 
     def forward(self, ours: Mapping[Site, Tensor], theirs: Mapping[Site, Tensor], real: Tensor) -> dict[str, Tensor]:
-        hidden, attention = [], []
+        hidden, attention, features = [], [], []
         loss = cosine_distance if self.options.hidden_loss == "cosine" else relative_error
-        for number, (one, other) in enumerate(self.streams):
+        for number, (one, other) in enumerate([*self.streams, *self.outputs]):
             stream = linear(ours[one], self.projections[number]) if self.projections else ours[one]
-            hidden.append(loss(stream, theirs[other]))
+            if number < len(self.streams):
+                hidden.append(loss(stream, theirs[other]))
+            else:
+                features.append(relative_error(stream, theirs[other]) + cosine_distance(stream, theirs[other]))
         for (one, other), heads in zip(self.maps, self.heads, strict=False):
             attention.append(attention_kl(ours[one], theirs[other], heads))
-        weighted = ((self.options.hidden_weight or 0, hidden), (self.options.attention_weight, attention))
+        weights = self.options.hidden_weight or 0, self.options.attention_weight, self.options.vision_weight or 0
+        weighted = zip(weights, (hidden, attention, features), strict=True)
         sums = [weight * torch.stack(parts).mean(0)[real].sum() for weight, parts in weighted if parts]
         return dict(zip(self.terms, sums, strict=True))
 

@@ -17,6 +17,7 @@ from paredown.losses import RowLoss, cross_entropy, divergence, embedding_diverg
 from paredown.options import DistillOptions, TrainOptions
 from paredown.taps import record
 from paredown.tasks import Batch
+from paredown.tasks.sight import Sight, remembered
 from paredown.training.objective import Objective, Phase, adamw
 
 _LORA_SCALE = 10  # adapters start at zero and have few values, so they need larger steps
@@ -31,13 +32,21 @@ class Learning(Objective):
         self.student, self.structure = student, source.structure
         self.task: Any = source.task
         self.learning_rate, self.decay = learning_rate, options.weight_decay
-        self.name, self.new, self.kinds = "cross_entropy", source.new, getattr(source.task, "kinds", 1)
+        self.name, self.new = "cross_entropy", source.new
+        self.sight: Sight | None = None  # of its frozen vision tower
         # With small batches, a pretrained model recovers far faster with little momentum.
         self.momentum = min(0.9, max(0.4, 1 - 0.6 * math.sqrt(1024 / int(options.batch_tokens or 1024))))
         self.momentum = 0.9 if source.fresh else self.momentum
 
     def blocks(self) -> Sequence[nn.Module]:
-        return [block for tower in self.structure.family.towers for block in self.structure.blocks(self.student, tower)]
+        towers = self.structure.family.towers[bool(self.sight) :]  # no process knows when another has to look
+        return [block for tower in towers for block in self.structure.blocks(self.student, tower)]
+
+    def kind(self, batch: Batch) -> str:
+        return "embeddings" if batch.embeds else batch.kind
+
+    def features(self, batch: Batch) -> Tensor:
+        return self.task.features(self.student, remembered(batch, self.sight))
 
     def phases(self) -> list[Phase]:
         trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
@@ -48,17 +57,17 @@ class Learning(Objective):
         return _LORA_SCALE if ".lora_" in name else _NEW_SCALE if name.removeprefix("student.") in self.new else 1
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"tokens": batch.tokens, self.name: int((batch.labels >= 0).sum())}
+        return {"tokens": batch.tokens, _named(self.name, batch): int((batch.labels >= 0).sum())}
 
     def forward(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
         def loss(rows: slice, logits: Tensor, at: slice) -> tuple[Tensor, Tensor]:
             values, gradient = cross_entropy(logits, batch.labels[rows][at])
             return values.sum(), gradient
 
-        features, head = self.task.features(self.student, batch), self.task.head(self.student)
+        features, head = self.features(batch), self.task.head(self.student, batch.kind)
         if batch.embeds:
             return {self.name: self.task.contrast(self.student, features, batch)}
-        return {self.name: output_loss(features, head, lambda rows: partial(loss, rows))}
+        return {_named(self.name, batch): output_loss(features, head, lambda rows: partial(loss, rows))}
 
 
 class Distillation(Learning):
@@ -99,22 +108,24 @@ class Distillation(Learning):
         self.memory["steering"] = round(self.options.anti_loop * damage, 2)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        features = {term: batch.within(each.tower).tokens for each in self.matchings for term in each.terms}
-        return dict.fromkeys(self.terms, len(batch.labels)) | {"tokens": batch.tokens} | features
+        matchings = (each for each in self.matchings if batch.passes(each.tower))
+        features = {term: batch.within(each.tower).tokens for each in matchings for term in each.terms}
+        return {_named(term, batch): len(batch.labels) for term in self.terms} | {"tokens": batch.tokens} | features
 
     def forward(self, batch: Batch, phase: str | None) -> dict[str, Tensor]:
         if not self.matchings or (phase is None and self.terms):
             taught = self.teacher.features(batch, again=phase is None)
-            return self._on_predictions(self.task.features(self.student, batch), taught, batch, phase)
+            return self._on_predictions(self.features(batch), taught, batch, phase)
         with torch.no_grad(), record(self.teacher.model, *(s for m in self.matchings for s in m.theirs)) as theirs:
-            taught = self.task.features(self.teacher.model, batch)
+            taught = self.teacher.compute(batch)
         with record(self.student, *(site for each in self.matchings for site in each.ours)) as ours:
-            features = self.task.features(self.student, batch)
-        losses = {k: v for m in self.matchings for k, v in m(ours, theirs, batch.within(m.tower).real).items()}
+            features = self.features(batch)
+        matchings = (each for each in self.matchings if batch.passes(each.tower))
+        losses = {k: v for m in matchings for k, v in m(ours, theirs, batch.within(m.tower).real).items()}
         if self.terms:
             return self._on_predictions(features, taught, batch, phase) | losses
         # A sharded block is gathered for the backward pass only when a gradient reaches its output.
-        return {name: loss + 0 * features[0, 0] for name, loss in losses.items()}
+        return {name: loss + 0 * features[0, 0] for name, loss in losses.items()} or {"none": 0 * features[0, 0]}
 
     def attempt(self, prompts: Sequence[Sequence[int]], limits: Sequence[int], seed: int) -> list[list[int]]:
         """The student's own continuations."""
@@ -135,12 +146,12 @@ class Distillation(Learning):
             )
             return dict(zip(self.terms, soft + hard, strict=True))
         steer = shifts(batch.samples, self.ends, steering) if steering else None
-        temperature = options.temperature if phase else 1
+        temperature, classes = options.temperature if phase else 1, None if batch.kind else self.classes
 
         def loss(labels: Tensor, target: Tensor, logits: Tensor, at: slice) -> tuple[Tensor, Tensor]:
             parts = []
             if options.soft_weight:
-                soft = divergence(logits, target[at, : self.classes], options.loss, temperature, options.jsd_beta)
+                soft = divergence(logits, target[at, :classes], options.loss, temperature, options.jsd_beta)
                 parts.append((options.soft_weight, *soft))
             if options.hard_weight:
                 parts.append((options.hard_weight, *cross_entropy(logits, labels[at])))
@@ -148,8 +159,13 @@ class Distillation(Learning):
             return torch.stack([weight * values.sum() for weight, values, _ in parts]), sum(others, first)
 
         def loss_for(rows: slice) -> RowLoss:
-            target = self.teacher.head(taught[rows]) if options.soft_weight else taught
+            target = self.teacher.head(batch)(taught[rows]) if options.soft_weight else taught
             return partial(loss, batch.labels[rows], steer.apply(target, rows) if steer else target)
 
-        terms = output_loss(features, self.task.head(self.student), loss_for, self.classes)
-        return dict(zip(self.terms, terms, strict=True))
+        terms = output_loss(features, self.task.head(self.student, batch.kind), loss_for, classes)
+        return {_named(name, batch): term for name, term in zip(self.terms, terms, strict=True)}
+
+
+def _named(term: str, batch: Batch) -> str:
+    """Each kind has means of its own, so that an image's many codes cannot outweigh an answer's few tokens."""
+    return f"{batch.kind} {term}".strip()

@@ -31,6 +31,7 @@ from paredown.plan import Plan
 from paredown.processes import ALONE
 from paredown.progress import Advance
 from paredown.shelf import Shelf
+from paredown.tasks.sight import Sight
 from paredown.training.checkpoints import Checkpoints
 from paredown.training.curves import curves
 from paredown.training.fit import History, fit
@@ -87,6 +88,7 @@ class Recovery:
     folder: Path  # for its files
     cache: Cache | None = None
     learner: Callable[[Any, Source, TrainOptions, float], Learning] = Learning  # the objective, if there is no teacher
+    sights: tuple[Sight | None, Sight | None] = None, None  # the student's and the teacher's
 
     def run(
         self,
@@ -102,6 +104,7 @@ class Recovery:
         validation = self.student.task.batches(lessons.corpus.validation, hardware)
         with ExitStack() as stack:
             objective = self._objective(stack, lessons.width)
+            objective.sight = self.sights[0]
             teacher = objective.teacher if isinstance(objective, Distillation) else None
             if teacher and (own_loss := teacher.own_loss(validation)) is not None:
                 say(f"The teacher's own loss on the validation data is {own_loss:.3f}")
@@ -134,13 +137,14 @@ class Recovery:
         teacher = stack.enter_context(
             teaching(self.teacher, self.hardware, self.setup.paged_teacher, self.folder, self.cache)
         )
+        teacher.sight = self.sights[1]
         if not self.setup.paged_teacher:
             share_frozen(model, teacher.model)
         self._tune(stack, self.teacher, teacher.model, width)
         structures = student.structure, self.teacher.structure
-        towers = range(len(student.structure.family.towers) * options.matches_features)
+        towers = range(not self.setup.vision, len(student.structure.family.towers) * options.matches_features)
         matchings = (Matching(*structures, pair(*structures, self.plan, options.seed, n), options, n) for n in towers)
-        return Distillation(model, student, options, rate, teacher, *matchings)
+        return Distillation(model, student, options, rate, teacher, *(each for each in matchings if each.terms))
 
     def _tune(self, stack: ExitStack, source: Source, model: Any, width: int) -> None:
         if isinstance(self.options, DistillOptions) and self.options.attention_weight:

@@ -35,12 +35,14 @@ class Setup:
     paged_teacher: bool = False
     trained: int = 0  # parameters
     memory: int = 0  # bytes on each device
+    vision: bool = True  # a chat model's vision tower is trained
 
     def __str__(self) -> str:
         ways = {
             f"{format_count(self.trained)} parameters": True,
             f"LoRA of rank {self.lora}": self.lora,
             "embeddings included": self.embeddings,
+            "vision tower frozen": not self.vision,
             "sharded (FSDP)": self.shard,
             "optimiser in RAM": self.offload,
             "activation checkpointing": self.checkpointing,
@@ -60,9 +62,10 @@ def choose_setup(
     coupled: bool = False,
 ) -> Setup:
     """For a student that has any of the `shapes`, or else its own. If its loss is `coupled`, a step is one pass."""
-    if student.fresh and (options.lora or options.train_embeddings == "off"):
+    if student.fresh and (options.lora or "off" in (options.train_embeddings, options.train_vision)):
         raise ParedownError(
-            f"{student.name} has random weights, so all must be trained. Leave out --lora and --train-embeddings."
+            f"{student.name} has random weights, so all must be trained. Leave out --lora, --train-embeddings and "
+            "--train-vision."
         )
     needs = _Needs(student.structure, shapes, teacher.structure if teacher else None, options, hardware, length)
     ways = _ways(student, teacher is not None, options, hardware, length)
@@ -99,7 +102,17 @@ def _ways(student: Source, taught: bool, options: TrainOptions, hardware: Hardwa
         ranks, [True] if student.fresh else embeddings, states, (passes[:3], passes[3:]), checkpointings, pagings
     ):
         for size, long_len in itertools.product(sizes, _long_lens(student, options, hardware, length)):
-            yield Setup(size, long_len, trains_all, rank, checkpointing, shard, offload, paged)
+            yield Setup(
+                size,
+                long_len,
+                trains_all,
+                rank,
+                checkpointing,
+                shard,
+                offload,
+                paged,
+                vision=options.train_vision != "off",
+            )
 
 
 def _long_lens(student: Source, options: TrainOptions, hardware: Hardware, length: int) -> list[int]:
@@ -128,11 +141,12 @@ class _Needs:
         self.student, self.teacher, self.hardware, self.length = student, teacher, hardware, length
         self.distilling = options if isinstance(options, DistillOptions) else None
         # The vocabulary is trimmed only after training.
-        parts = [student.parts({f: shape[f] for f in shape if f != "vocab_size"}) for shape in shapes] or [
-            student.parts()
-        ]
+        untrimmed = ({field: size for field, size in shape.items() if "vocab_size" not in field} for shape in shapes)
+        parts = [*map(student.parts, itertools.islice(untrimmed, 0, None, 1 + len(shapes) // 500))] or [student.parts()]
+        frozen = ("embeddings", "image tokenizer", *["vision "] * (options.train_vision == "off"))
         self.count = max(sum(part.values()) for part in parts)
-        self.body = max(sum(part.values()) - part.get("embeddings", 0) for part in parts)
+        self.body = max(sum(count for name, count in part.items() if not name.startswith(frozen)) for part in parts)
+        self.embeddings = max(part.get("embeddings", 0) for part in parts)
         self.hidden, self.mlp, self.heads = (student.part().size(dim) for dim in ("hidden", "mlp", "heads"))
         self.depth = max(shape[tower.depth] for shape in shapes or [student.shape] for tower in student.family.towers)
         self.paged, self.whole = (teacher.largest_group(), teacher.count()) if teacher else (0, 0)
@@ -140,7 +154,7 @@ class _Needs:
     def measured(self, setup: Setup) -> Setup:
         size, shards = self.hardware.dtype.itemsize, self.hardware.team.size if setup.shard else 1
         adapters = setup.lora * self.depth * (9 * self.hidden + 3 * self.mlp)
-        trained = (adapters or self.body) + (self.count - self.body) * setup.embeddings
+        trained = (adapters or self.body) + self.embeddings * setup.embeddings
         weights = self.count * size + trained * (size if setup.offload else _STATE)
         if shards > 1:  # what is outside the blocks stays gathered, with two blocks and their gradients
             weights = weights // shards + (self.count - self.body + 4 * self.body // self.depth) * size

@@ -39,11 +39,14 @@ def working_copy(source: Source, setup: Setup, seed: int) -> Any:
     fill(model, {name: tensor for group in structure.groups() for name, tensor in source.read(group).items()})
     for parameter in model.parameters():  # torch cannot shard a scalar, such as CLIP's temperature
         parameter.data = torch.atleast_1d(parameter.data)
+    unmoved = () if setup.vision else (f"{structure.family.towers[0].root}.",)
     if setup.lora:
-        _add_adapters(model, _matrices(source), setup.lora, seed)
+        _add_adapters(model, [name for name in _matrices(source) if not name.startswith(unmoved)], setup.lora, seed)
     for name, parameter in model.named_parameters():
         weight = structure.weights.get(name.replace(".base_layer.", "."))
-        if weight and weight.dims & ({"vocab"} if source.task.sees else {"vocab", "labels"}):
+        if name.startswith(unmoved) or structure.family.is_frozen(name):
+            parameter.requires_grad_(False)
+        elif weight and weight.dims & ({"vocab"} if source.task.sees else {"vocab", "labels"}):
             parameter.requires_grad_(setup.embeddings)
         else:  # adapters, gains and biases are always trained
             parameter.requires_grad_(not (setup.lora and weight and parameter.ndim > 1) or name in source.new)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paredown.calibration import Calibration
 from paredown.checkpoint.source import Source
@@ -16,6 +16,7 @@ from paredown.losses import cached_rows, chunks, cross_entropy
 from paredown.progress import Advance
 from paredown.shelf import Shelf
 from paredown.tasks import Batch
+from paredown.tasks.sight import Sight, remembered
 
 _RANKED_TOGETHER = 32_000  # tokens
 
@@ -25,10 +26,17 @@ class Teacher:
 
     def __init__(self, model: Any, source: Source, shelf: Shelf | None = None, cache: Cache | None = None) -> None:
         self.model, self.source, self.shelf, self.cache = model, source, shelf, cache
-        self.task, self.head = source.task, source.task.head(model)
+        self.task = source.task
+        self.sight: Sight | None = None
         self.ready: dict[int, Tensor] = {}  # by the batch's identity, until it is asked for
         self.kept: dict[int, Tensor] = {}
         self.cached_tokens = 0
+
+    def head(self, batch: Batch) -> nn.Module:
+        return self.task.head(self.model, batch.kind)
+
+    def compute(self, batch: Batch) -> Tensor:
+        return self.task.features(self.model, remembered(batch, self.sight))
 
     @torch.no_grad()
     def prepare(self, batches: Sequence[Batch]) -> None:
@@ -62,7 +70,7 @@ class Teacher:
         if self.cache and len(found := [part for part in stored if part is not None]) == len(stored):
             self.cached_tokens += batch.tokens
             return torch.cat(found)
-        computed = self.task.features(self.model, batch) if computed is None else computed
+        computed = self.compute(batch) if computed is None else computed
         if self.cache is None:
             return computed
         # What is stored comes first, so that a resumed run, which finds more stored, is taught the very same.
@@ -88,7 +96,8 @@ class Teacher:
             batches = self.task.batches(some, hardware)
             self.prepare(batches)
             losses = dict(itertools.chain.from_iterable(map(self._sample_losses, batches)))
-            easy = set(take(sorted(some, key=losses.__getitem__), share * count_tokens(some)))
+            kinds = ([sample for sample in some if sample.kind == kind] for kind in {sample.kind for sample in some})
+            easy = {s for own in kinds for s in take(sorted(own, key=losses.__getitem__), share * count_tokens(own))}
             choice += [sample in easy for sample in some]
             chosen += count_tokens(sample for sample in some if sample in easy)
             advance(count_tokens(some))
@@ -110,7 +119,7 @@ class Teacher:
         """Where there is no label, the teacher's own answer stands in."""
         losses = []
         for rows in chunks(features):
-            logits, labels = self.head(features[rows]), batch.labels[rows]
+            logits, labels = self.head(batch)(features[rows]), batch.labels[rows]
             labels = torch.where(labels < 0, logits.argmax(-1), labels)
             losses += [cross_entropy(logits[at], labels[at])[0] for at in chunks(logits, cached_rows(logits))]
         return torch.cat(losses)

@@ -21,6 +21,7 @@ from paredown.evaluation.texts import answer_accuracy, caption_scores
 from paredown.hardware import Hardware
 from paredown.losses import chunks
 from paredown.progress import Advance
+from paredown.tasks import Batch
 from paredown.tasks.images import Eye, Shot
 from paredown.tasks.retrieval import Retrieval
 from paredown.tasks.segmentation import Segmentation
@@ -38,7 +39,7 @@ class ImageExam:
         self.held_out, self.hardware, self.multi_scale = held_out, hardware, multi_scale
         self.tokens = sum(map(count_tokens, held_out.values()))
         self.reference: Any = None
-        self.features: dict[str, Tensor] = {}  # the reference's
+        self.features: dict[tuple[str, str], Tensor] = {}  # the reference's, by source and kind
         self.rankings: dict[str, Ranking] = {}
 
     def describe(self) -> dict[str, dict[str, Any]]:
@@ -47,22 +48,33 @@ class ImageExam:
     @torch.no_grad()
     def score(self, model: Any, eye: Eye, advance: Advance) -> dict[str, Any]:
         """`quality` by source, the first source's main figure, and the FLOPs and seconds of one sample."""
-        self.reference, figures, task = self.reference or model, {}, eye.task
+        self.reference, figures = self.reference or model, {}
         for name, given in self.held_out.items():
             shots: list[Any] = [shot for each in given for shot in eye.recode(each)]
-            if isinstance(task, Retrieval):
-                ranking = rank(model, shots, task, self.hardware, advance)
-                first = self.rankings.setdefault(name, ranking)
-                figures[name] = ranking.figures | ({} if first is ranking else ranking.against(first))
-                finite([ranking.logits.sum().item()], name)
-            else:
-                figures[name] = self._predictions(model, shots, name, advance) | self._own(model, shots)
+            figures[name] = self._figures(model, shots, name, advance)
         headline = next(iter(figures.values()))
         return (
             {key: headline[key] for key in _HEADLINES if key in headline}
             | self._cost(model, shots)
             | {"quality": figures}
         )
+
+    def _figures(self, model: Any, shots: Sequence[Any], name: str, advance: Advance) -> dict[str, float]:
+        if not isinstance(task := shots[0].eye.task, Retrieval):
+            return self._predictions(model, shots, name, advance) | self._own(model, shots)
+        ranking = rank(model, shots, task, self.hardware, advance)
+        first = self.rankings.setdefault(name, ranking)
+        finite([ranking.logits.sum().item()], name)
+        return ranking.figures | ({} if first is ranking else ranking.against(first))
+
+    def _batch(self, shots: Sequence[Shot]) -> Batch:
+        return shots[0].eye.task.collate(shots, shots[0].eye, self.hardware)[0]
+
+    def _comparable(self, eye: Any) -> bool:
+        return True
+
+    def _single(self, shot: Any) -> Shot:
+        return replace(shot, texts=shot.texts[:1])
 
     def _groups(self, shots: Sequence[Shot]) -> Iterator[Sequence[Shot]]:
         count = max(1, self.hardware.pass_tokens // len(shots[0]))
@@ -73,18 +85,22 @@ class ImageExam:
         task, found, labels = shots[0].eye.task, [], []
         stride = _PIXEL_STRIDE if isinstance(task, Segmentation) else 1
         for group in self._groups(shots):
-            (batch,) = task.collate(group, group[0].eye, self.hardware)
+            batch = self._batch(group)
             found.append(task.features(model, batch)[::stride].to("cpu", copy=True))
             labels.append(batch.labels[::stride].cpu())
             advance(batch.tokens)
         features, known, sums = torch.cat(found), torch.cat(labels), Counter[str]()
-        theirs, device = self.features.setdefault(name, features), self.hardware.device
-        compared = theirs is not features and len(theirs) == len(features)
-        for rows in chunks(features, 256 if isinstance(task, Captioning) else 16_384):
-            reference = task.head(self.reference)(theirs[rows].to(device)) if compared else None
-            sums.update(sums_of(task.head(model)(features[rows].to(device)), reference, known[rows].to(device), True))
+        theirs, device = self.features.setdefault((name, batch.kind), features), self.hardware.device
+        compared = theirs is not features and len(theirs) == len(features) and self._comparable(shots[0].eye)
+        wordy, (head, their_head) = (
+            task.talks or isinstance(task, Captioning),
+            (task.head(m, batch.kind) for m in (model, self.reference)),
+        )
+        for rows in chunks(features, 256 if wordy else 16_384):
+            reference = their_head(theirs[rows].to(device)) if compared else None
+            sums.update(sums_of(head(features[rows].to(device)), reference, known[rows].to(device), True))
         figures = means_of(sums, len(features), name)
-        plain = not isinstance(task, Captioning | Segmentation)
+        plain = not (wordy or isinstance(task, Segmentation))
         return {key: value for key, value in figures.items() if plain or key not in ("accuracy", "top5")}
 
     def _own(self, model: Any, shots: Sequence[Shot]) -> dict[str, float]:
@@ -135,10 +151,13 @@ class ImageExam:
     def _cost(self, model: Any, shots: Sequence[Shot]) -> dict[str, float]:
         """For a sample with one text. The counter knows attention only as plain products."""
         eye, best = shots[0].eye, math.inf
-        some = [replace(shot, texts=shot.texts[:1]) for shot in next(self._groups(shots))]
+        kind = min(shot.kind for shot in shots)
+        some = [self._single(shot) for shot in next(self._groups([shot for shot in shots if shot.kind == kind]))]
 
         def run(batch: Any) -> None:
-            eye.task.head(model)(eye.task.features(model, batch))[0, 0].item()  # reading a value waits for the device
+            eye.task.head(model, kind)(eye.task.features(model, batch))[
+                0, 0
+            ].item()  # reading a value waits for the device
 
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             run(eye.task.collate(some[:1], eye, self.hardware)[0])

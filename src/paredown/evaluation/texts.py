@@ -1,5 +1,6 @@
 """Scores for written captions and answers, against what people wrote."""
 
+import difflib
 import re
 import shutil
 import statistics
@@ -49,6 +50,20 @@ def answer_accuracy(answer: str, given: Sequence[str]) -> float:
     if len(given) < 4:
         return float(any(agrees))
     return statistics.mean(min(1.0, (sum(agrees) - own) / 3) for own in agrees)
+
+
+def holds_answer(answer: str, given: Sequence[str]) -> float:
+    """The same for a chat model, which answers in sentences: an answer counts if its first sentence holds it."""
+    if letters := [found[1] for other in given if (found := re.fullmatch(r"(?:Answer: *)?([A-Z])\.?", other))]:
+        return float(re.findall(r"\b[A-Z]\b(?! [a-z])", answer)[:1] == letters[:1])  # a choice, and not an article
+    sentence = " ".join(["", *_answer(re.split(r"(?<=[.!?])\s|[。\n]", answer.strip())[0]), ""])
+    held = (other for other in given if all(f" {part} " in sentence for part in _answer(other)))
+    return max((answer_accuracy(other, given) for other in held), default=0.0)
+
+
+def overlap(one: str, other: str) -> float:
+    """The share of their words that two texts have in the same order."""
+    return difflib.SequenceMatcher(None, _words(one).split(), _words(other).split(), autojunk=False).ratio()
 
 
 def _words(text: str) -> str:

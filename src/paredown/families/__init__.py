@@ -3,6 +3,7 @@
 from paredown.errors import ParedownError
 from paredown.families.bert import BERT, DISTILBERT
 from paredown.families.blip import BLIP_CAPTIONS, BLIP_PAIR, BLIP_QUESTIONS, BLIP_RETRIEVAL
+from paredown.families.chatting import IDEFICS3, JANUS, LLAVA
 from paredown.families.clip import CLIP, SIGLIP
 from paredown.families.decoders import GEMMA, GLM, GLM4, LLAMA, MISTRAL, PHI3, QWEN2, QWEN3
 from paredown.families.gpt2 import GPT2
@@ -34,6 +35,9 @@ IMAGE_FAMILIES: dict[str, dict[str | None, Family]] = {
         "clip": [CLIP],
         "siglip": [SIGLIP],
         "blip": [BLIP_CAPTIONS, BLIP_QUESTIONS, BLIP_RETRIEVAL],
+        "idefics3": [IDEFICS3],
+        "llava": [LLAVA],
+        "janus": [JANUS],
         "paredown_blip_pair": [BLIP_PAIR],
         "paredown_segmenter": [SEGMENTER],
     }.items()

@@ -18,7 +18,7 @@ from paredown.family import Branch, Family, Tower
 
 VOCAB = replace(DIMS["vocab"], field="text_config.vocab_size")
 _DIMS = scoped("vision") | scoped("text") | {"vocab": VOCAB}
-_ATTENTION = Branch(
+ATTENTION = Branch(
     "attention",
     "heads",
     ("self_attn",),
@@ -29,7 +29,7 @@ _ATTENTION = Branch(
 )
 
 
-def encoder_tower(name: str, attention: Branch = _ATTENTION, **settings: Any) -> Tower:
+def encoder_tower(name: str, attention: Branch = ATTENTION, **settings: Any) -> Tower:
     branches, scope = (attention, plain_mlp("layer_norm2")), f"{name}_"
     blocks, depth = f"{name}_model.encoder.layers", f"{name}_config.num_hidden_layers"
     return Tower(name, blocks, depth, block_weights(branches, scope), branches, scope=scope, **settings)

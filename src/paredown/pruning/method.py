@@ -12,9 +12,11 @@ from torch import Tensor
 from paredown.calibration import Calibration
 from paredown.checkpoint.source import Source
 from paredown.data.samples import Sample, count_tokens, take
+from paredown.family import Tower
 from paredown.hardware import Hardware
 from paredown.options import PruneOptions
 from paredown.plan import Plan
+from paredown.processes import ALONE
 from paredown.progress import Advance, Progress, unwatched
 from paredown.pruning import speed
 from paredown.pruning.operation import Operation
@@ -22,17 +24,20 @@ from paredown.pruning.repair import Care, Patient
 from paredown.pruning.search import Design, Search
 from paredown.pruning.shapes import Candidate, Shapes, size_of
 from paredown.pruning.survey import Survey
-from paredown.pruning.towers import HEADS, HIDDEN, MLP
+from paredown.pruning.towers import HEADS, HIDDEN, LAYERS, MLP
 from paredown.pruning.width import Axes
 from paredown.shelf import Shelf
 from paredown.sizes import format_layers
 from paredown.structure import Structure
 from paredown.tasks import Batch
 from paredown.tasks.images import Shot
+from paredown.tasks.sight import remembered
 
 MOST_HELD_OUT = 8192  # tokens
+SURVEYED_TALK = 1024  # tokens in a pass
 _TRIALS = 3
 _TRIALS_FROM = 20  # calibration tokens for each neuron; with fewer, trials would cost more than the repair itself
+PATCHES_EACH = {"fast": 2, "normal": 24}  # for each neuron of a costly vision tower
 _MUCH_BETTER = 0.75  # an uneven shape's estimate, as a share of the stock shape's
 _SPEED_ALLOWANCE = 2.0  # times the least estimated damage, which a faster shape may do
 
@@ -50,12 +55,16 @@ class Effort:
     @classmethod
     def of(cls, samples: Sequence[Sample], structure: Structure, options: PruneOptions) -> "Effort":
         tokens, neurons, fast = count_tokens(samples), structure.part().size("mlp"), options.effort == "fast"
-        each = tokens / sum(sample.targets for sample in samples)  # a classifier makes one prediction for a whole text
+        images = isinstance(samples[0], Shot)  # their survey allows for repair, and few images make a poor trial
+        each = tokens / (len(samples) if images else sum(s.targets for s in samples))  # for a classifier, a whole text
         survey = min(max(512 if fast else 1024, tokens // 20, min(256 * each, tokens // 4)), 32_768)
         held_out = min(max(256, tokens // 48, min(64 * each, tokens // 8)), MOST_HELD_OUT)
         care = Care.NONE if options.no_repair else Care.MLP if fast else Care.POLISH
-        if images := isinstance(samples[0], Shot):  # their survey allows for repair, and few images make a poor trial
-            survey = min(max(tokens // 16, 32 * each), tokens // 2, 65_536)
+        if images:
+            survey = min(
+                max(tokens // 16, (64 if structure.family.aligner else 32) * each), tokens // 2, max(65_536, 24 * each)
+            )
+            held_out = max(held_out, min(4 * each, tokens // 8))
         tries = {"on": True, "off": False, "auto": tokens >= _TRIALS_FROM * neurons and not images}[options.trials]
         if fast or not tries:
             return cls(int(survey), 0 if fast else max(1024, tokens // 16), 1, int(held_out), care)
@@ -72,6 +81,7 @@ class Pruning:
         self.structure, self.task, self.shelf, self.progress = source.structure, source.task, shelf, progress
         self.towers = self.structure.family.towers
         self.depth = sum(map(self.structure.depth, self.towers))
+        self.main = self.structure.main
         self.trials: list[dict[str, Any]] = []
         self.notes: list[str] = []
 
@@ -94,7 +104,7 @@ class Pruning:
         plan, repairs, outer = Plan(), self.options.repair, self.structure.names()
         with self.progress.stage("Pruning and repairing" if repairs else "Pruning", self.depth) as advance:
             batches = self._batches(samples, self.held_out) if repairs else self._batches([], [])
-            for operation in self._operations(batches, design, width, self.effort.care):
+            for operation in self._operations(batches, design, width, self.effort.care, self.towers):
                 tower = operation.tower
                 own = [name for name in outer if tower is self.towers[-1] or name.startswith(f"{tower.pool}.")]
                 outer = [name for name in outer if name not in own]
@@ -106,16 +116,19 @@ class Pruning:
 
     def _survey(self, samples: Sequence[Sample], candidates: Sequence[Candidate]) -> None:
         structure, options = self.structure, self.options
-        narrows = structure.family.narrows and any(c.shape[HIDDEN] < structure.size("hidden") for c in candidates)
+        narrows = structure.family.narrows and any(self._width(c) < structure.size("hidden") for c in candidates)
         self.patients: dict[str, Patient] = {}
         with self.progress.stage("Scoring", 4 * self.depth) as advance:
-            # A backward pass holds all of a block's activations.
-            hardware = replace(self.hardware, pass_tokens=min(self.hardware.pass_tokens, 4096))
-            batches, model, seed = self.task.batches(samples, hardware), self.model, options.seed
+            # A backward pass holds a block's activations; and from a vision tower, those of the whole language model.
+            most = SURVEYED_TALK if self.task.talks else 4096
+            hardware = replace(self.hardware, pass_tokens=min(self.hardware.pass_tokens, most))
+            batches, model, seed = self._looked_at(samples, hardware, 1 / 3), self.model, options.seed
             for tower in self.towers:
                 part = structure.part(tower)
                 streams = Calibration(self.task, tower, batches, self.shelf, towers=self.towers)
-                survey = Survey(part, streams, options.method, narrows).gather(model, seed, advance)
+                survey = Survey(part, streams, options.method, narrows and tower is self.main).gather(
+                    model, seed, advance
+                )
                 self.patients[tower.name] = Patient(model, part, self.source.read, self.hardware, survey, seed)
             self.axes = Axes(survey) if narrows else None
 
@@ -132,7 +145,9 @@ class Pruning:
             designs = [designs[times.index(min(times))]]
         if any(survey.scores is not survey.costs for survey in surveys.values()):
             designs = [search.rescored(design, {n: s.scores for n, s in surveys.items()}) for design in designs]
-        if options.uneven:
+        if options.uneven and all(costs.repaired for costs in self.costs.values()):
+            designs = search.uneven_finalists(self.effort.finalists, self._size)
+        elif options.uneven:
             designs = [search.uneven(design, self._size(design)) for design in designs]
         widths = [self._widths(design) for design in designs]
         entries = [(design, ways[0]) for design, ways in zip(designs, widths, strict=True)]
@@ -151,9 +166,11 @@ class Pruning:
     def _weigh_uneven(self, stock: Design) -> None:
         """Most models of images cannot lose heads in a stock shape, and their layers differ much in what they need."""
         shapes = Shapes(self.structure, replace(self.options, uneven=True))
-        search = Search(shapes, shapes.candidates(self.source.dtype.itemsize), self.costs, None)
-        (design,) = search.finalists(1)
-        if (uneven := search.uneven(design, self._size(design)).estimate) < _MUCH_BETTER * stock.estimate:
+        candidates = shapes.candidates(self.source.dtype.itemsize)
+        if self.main:  # no other width may have been surveyed
+            candidates = [each for each in candidates if self._width(each) == self._width(stock.candidate)]
+        search = Search(shapes, candidates or [stock.candidate], self.costs, self.axes)
+        if (uneven := search.uneven_finalists(1, self._size)[0].estimate) < _MUCH_BETTER * stock.estimate:
             self.notes.append(
                 f"By estimate, --uneven would lose {1 - uneven / stock.estimate:.0%} less at this size. Only "
                 "paredown.load can open such a model."
@@ -165,9 +182,12 @@ class Pruning:
             size_of(self.structure, self.options, self.source.dtype.itemsize) if sized else design.candidate.parameters
         )
 
+    def _width(self, candidate: Candidate) -> int:
+        return self.structure.size("hidden", candidate.shape)
+
     def _widths(self, design: Design) -> list[Plan | None]:
         """The ways to narrow the stream for this design, the likelier first."""
-        if self.axes is None or (size := design.candidate.shape[HIDDEN]) == self.structure.size("hidden"):
+        if self.axes is None or (size := self._width(design.candidate)) == self.structure.size("hidden"):
             return [None]
         if self.options.method != "obs" or not self.options.repair:
             return [Plan(indices={"hidden": sorted(self.axes.survey.scores.hidden.topk(size).indices.tolist())})]
@@ -178,12 +198,13 @@ class Pruning:
     ) -> float:
         """The KL divergence from the original on the held-out samples, after a quick repair. That of towers adds up."""
         batches, kl = self._batches(samples if self.options.repair else [], self.held_out), 0.0
-        care = min(self.effort.care, Care.MLP)
+        care, towers = min(self.effort.care, Care.MLP), self.towers
         if self.effort.finalists == 1:  # only the way to narrow the stream is in question
-            care, whole = min(care, Care.ATTENTION), design.candidate.shape | {MLP: self.structure.size("mlp")}
-            blocks = {name: dict.fromkeys(kept, whole) for name, kept in design.blocks.items()}
+            care, towers, part = min(care, Care.ATTENTION), (self.structure.tower,), self.structure.part()
+            whole = design.candidate.shape | part.qualified({MLP: part.size("mlp")})
+            blocks = {part.tower.name: dict.fromkeys(design.blocks[part.tower.name], part.own(whole))}
             design = Design(replace(design.candidate, shape=whole), blocks, design.estimate)
-        for operation in self._operations(batches, design, width, care):
+        for operation in self._operations(batches, design, width, care, towers):
             deque(operation.blocks(advance), maxlen=0)
             kl += operation.divergences([1.0])[0]
         if not math.isfinite(kl):
@@ -195,18 +216,31 @@ class Pruning:
 
     def _batches(self, learning: Sequence[Sample], held_out: Sequence[Sample]) -> tuple[list[Batch], int]:
         """All of them, and how many are held out."""
-        batches, checks = (self.task.batches(samples, self.hardware) for samples in (learning, held_out))
-        return batches + checks, len(checks)
+        checks = self._looked_at(held_out, self.hardware, 1 / 12)
+        return self._looked_at(learning, self.hardware, 1) + checks, len(checks)
+
+    def _looked_at(self, samples: Sequence[Any], hardware: Hardware, share: float) -> list[Batch]:
+        """A costly vision tower gets a `share` of the patches that it needs. The rest is as the original saw it."""
+        batches, vision = self.task.batches(samples, replace(hardware, team=ALONE)), self.towers[0]
+        if not (self.task.talks and samples):
+            return batches
+        wanted = share * PATCHES_EACH[self.options.effort] * self.structure.part(vision).size("mlp")
+        for number, batch in enumerate(batches):
+            batches[number] = batch if wanted > 0 else remembered(batch, samples[0].eye.sight)
+            wanted -= batch.within(vision).tokens if batch.passes(vision) else 0
+        return batches
 
     def _operations(
-        self, batches: tuple[list[Batch], int], design: Design, width: Plan | None, care: Care
+        self, batches: tuple[list[Batch], int], design: Design, width: Plan | None, care: Care, towers: Sequence[Tower]
     ) -> Iterator[Operation]:
         """One for each tower, to be finished in turn: a tower also makes up for the drift of those that it reads."""
         done: dict[str, Calibration] = {}
-        for tower in self.towers:
+        for tower in towers:
             streams = Calibration(self.task, tower, batches[0], self.shelf, batches[1], self.towers)
             streams.earlier = dict(done)
-            yield Operation(self.patients[tower.name], streams, design.blocks[tower.name], width, care)
+            yield Operation(
+                self.patients[tower.name], streams, design.blocks[tower.name], None if tower.scope else width, care
+            )
             streams.discard("middle", "goal")
             done[tower.name] = streams
         for streams in done.values():
@@ -217,9 +251,7 @@ class Pruning:
             return self.shapes.describe(design.candidate.shape) + " (rotated)" * bool(width and width.bases)
         blocks = [shape for kept in design.blocks.values() for shape in kept.values()]
         widths, heads = ([shape[field] for shape in blocks] for field in (MLP, HEADS))
-        even = {
-            f: size for f, size in design.candidate.shape.items() if f == HIDDEN or f in (t.depth for t in self.towers)
-        }
+        even = {f: size for f, size in design.candidate.shape.items() if f.endswith((HIDDEN, LAYERS))}
         return (
             f"{self.shapes.describe(self.structure.shape | even)}, uneven MLPs of {min(widths)} to {max(widths)} "
             f"neurons, {min(heads)} to {max(heads)} heads"

@@ -35,6 +35,7 @@ class Operation:
         care: Care,
     ) -> None:
         self.patient, self.structure, self.streams, self.shapes = patient, patient.part.whole, streams, shapes
+        care = care if streams.learning else Care.NONE  # Janus's vision tower sees nothing if it is only to draw
         self.tower, self.care, self.pooled = patient.part.tower, care, Plan()
         self.layers = Plan({self.tower.name: list(shapes)})
         width = Width(self.structure, narrowing, patient.hardware.device) if narrowing else None
@@ -59,7 +60,9 @@ class Operation:
         scale, offset, fitted = self._scale(), self.structure.family.norm_offset, dict[str, Tensor]()
         if self.tower.pool and pool < self.patient.part.size("pool"):
             self.pooled, fitted = cut_pool(self.patient, self.streams, pool, self.care)
-        for name in outer:
+        frozen = list(filter(self.structure.family.is_frozen, outer))
+        yield self.patient.read(frozen)
+        for name in (name for name in outer if name not in frozen):
             tensor = (
                 fitted[name] if name in fitted else (self.ends.read if self.ends else self.patient.read)([name])[name]
             )
@@ -70,13 +73,16 @@ class Operation:
 
     def divergences(self, scales: Sequence[float]) -> list[float]:
         """The KL divergence from the original after the last block, with the head's input at each of the `scales`."""
-        streams, original, head, totals = self.streams, self.patient.model, self.streams.task.head, [0.0] * len(scales)
+        streams, original, totals = self.streams, self.patient.model, [0.0] * len(scales)
+        balance = streams.balance(streams.held_out)
         expected = [streams.leave(original, streams["original", index], index) for index in streams.held_out]
         with self._outer() as model:
             found = [streams.leave(model, streams["pruned", index], index) for index in streams.held_out]
             for index, theirs, ours in zip(streams.held_out, expected, found, strict=True):
-                if (batch := streams.inputs[index]).embeds:
-                    turned = (embedding_divergence(ours, theirs) @ batch.row_weights).item()
+                batch = streams.inputs[index]
+                head, weight = partial(streams.task.head, kind=batch.kind), balance[batch.kind]
+                if batch.embeds:
+                    turned = weight * (embedding_divergence(ours, theirs) @ batch.row_weights).item()
                     totals = [total + turned for total in totals]
                     continue
                 for rows in chunks(ours):
@@ -84,8 +90,8 @@ class Operation:
                     for at in chunks(wanted, cached_rows(wanted)):
                         goal = log_probabilities(wanted[at])
                         for number, each in enumerate(logits):
-                            totals[number] += forward_kl(log_probabilities(each[at]), goal).sum().item()
-        return [total / sum(map(len, found)) for total in totals]
+                            totals[number] += weight * forward_kl(log_probabilities(each[at]), goal).sum().item()
+        return totals
 
     def _scale(self) -> float:
         """The final norm restores the stream's size though some of its content is gone, which is overconfident."""
@@ -100,7 +106,8 @@ class Operation:
         """The pruned model, of which only the parts outside its blocks may be called."""
         if self.ends is None:
             return nullcontext(self.patient.model)
-        shape = {**next(iter(self.shapes.values())), "vocab_size": self.structure.size("vocab")}
-        config = self.structure.resized(shape, self.layers.layers)
+        part = self.patient.part
+        whole = {"vocab_size": part.size("vocab"), "num_hidden_layers": part.depth}
+        config = self.structure.resized(part.qualified({**next(iter(self.shapes.values())), **whole}), {})
         structure = Structure(self.structure.family, skeleton(self.structure.kind, config))
         return placed(structure, self.ends.read, self.patient.hardware, whole=False)

@@ -15,7 +15,7 @@ from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
 
 _RATE = 0.025  # times the size (RMS) of each weight
-_PASSES = {False: 1.2, True: 2.0}  # by whether the model reads images
+_PASSES = {False: 1.2, True: 2.0}  # by whether the tower serves images
 _POOL = 16_384  # tokens that are shuffled together
 
 Rows = tuple[Tensor, Tensor]  # the stream as it enters the MLP, and as it should leave
@@ -68,9 +68,8 @@ def polish(
     size = min(max(1024, streams.tokens // 256), streams.tokens // 16)
 
     def updates(_: int) -> Iterator[list[Rows]]:
-        order = (
-            i for _ in itertools.count() for i in torch.randperm(len(streams.learning), generator=generator).tolist()
-        )
+        turns = (torch.randperm(len(streams.learning), generator=generator).tolist() for _ in itertools.count())
+        order = (streams.learning[place] for turn in turns for place in turn)
         while True:
             entering, goal = rows(
                 itertools.islice(order, math.ceil(len(streams.learning) * min(1, _POOL / streams.tokens)))
@@ -79,7 +78,7 @@ def polish(
             yield from ([(entering[part], goal[part])] for part in chosen[:-1] or chosen)
 
     validation = [rows([index]) for index in streams.held_out]
-    steps = round(_PASSES[streams.task.sees] * streams.tokens / size)
+    steps = round(_PASSES[streams.visual] * streams.tokens / size)
     with torch.enable_grad():
         objective = Reconstruction(block, branch, metric.to(placement.dtype))
         history = fit(objective, updates, validation, Schedule(steps), placement)

@@ -1,6 +1,6 @@
 """Least squares on the layer through which one branch writes to the stream."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class Damping:
         return max(kind * inputs / tokens, self.least)
 
 
-# By whether the model reads images, in which no rare word can lie beyond the calibration data.
+# By whether the tower serves images, in which no rare word can lie beyond the calibration data.
 DAMPING = {False: Damping(0.7, 4.0, 0.04, 0.6), True: Damping(0.1, 4.0, 0.008, 1.0)}
 
 _PATCHES_EACH = 8  # for each neuron, at least
@@ -46,7 +46,7 @@ class Refit:
         spare = streams.tokens // (_PATCHES_EACH * draft.part.size("mlp")) if streams.tower.tokens else 1
         self.counted = slice(None), slice(None, None, 3 if spare >= 3 and not branch.head_dim else 1)
         self.gram: Gram | None = None  # X'X, for the layer's inputs X
-        self.tokens, self.damping = 0, DAMPING[streams.task.sees]
+        self.tokens, self.damping = 0, DAMPING[streams.visual]
 
     def observe(self, seen: Mapping[Site, Tensor], after: Tensor, real: Tensor) -> Tensor:
         """Count one batch of X, each row weighted by its effect on the stream `after` the branch. Returns the rows."""
@@ -63,7 +63,7 @@ class Refit:
         self.tokens += int(real.count_nonzero())
         return rows
 
-    def follow(self, run: Run, target: Callable[[int], Tensor], share: float, learning: range) -> None:
+    def follow(self, run: Run, target: Callable[[int], Tensor], share: float, learning: Sequence[int]) -> None:
         """Cancel a `share` of the drift from the `target` stream, unless that makes the held-out batches worse."""
         streams, draft, block = self.streams, self.draft, self.draft.module()
 

@@ -64,8 +64,8 @@ class Repair:
         self.generator = torch.Generator().manual_seed(patient.seed)
         # Attention's regressions have fewer unknowns than the MLP's, and so need fewer batches.
         stride = streams.tokens // (32 * self.part.size("hidden")) if len(self.attentions) == 1 else 1
-        self.few = streams.learning[:: max(1, stride)]
-        self.share = DAMPING[streams.task.sees].share
+        self.few = streams.learning[:: max(1, stride) | (len(streams.balance(streams.all)) > 1)]  # kinds take turns
+        self.share = DAMPING[streams.visual].share
         self.indices: dict[str, list[int]] = {}  # of the blocks so far
         self.templates: dict[tuple[int, ...], list[nn.Module]] = {}
 

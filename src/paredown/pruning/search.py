@@ -1,7 +1,8 @@
 """Prices every candidate shape from the survey, and names the few that are worth a trial."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from paredown.pruning.width import Axes
 # The survey knows nothing of repair, which wins back more on some axes than on others.
 _PRICES = {LAYERS: 1.05, MLP: 1.0, HEADS: 2.3, HIDDEN: 1.3}
 # For a survey that knows it. A lost head errs alike in all of an image's tokens, whose errors it takes as independent.
-_REPAIRED_PRICES = dict.fromkeys(_PRICES, 1.0) | {HEADS: 2.3}
+_REPAIRED_PRICES = dict.fromkeys(_PRICES, 1.0) | {HEADS: 2.3, HIDDEN: _PRICES[HIDDEN]}
 _TEXT_PRICE = 2.5  # beside a tower for images: new texts are less like those surveyed than new images are
 _LEAST_HEADS = 0.25  # of a typical layer's cost
 _DOUBT = 1.6  # how far a price may be off, either way
@@ -39,7 +40,10 @@ class Search:
     ) -> None:
         self.shapes, self.candidates = shapes, candidates
         self.towers = {name: _Tower(own, candidates, costs[name]) for name, own in shapes.towers.items()}
-        self.narrowing = torch.tensor([axes.cost(candidate.shape[HIDDEN]) if axes else 0.0 for candidate in candidates])
+        self.narrowing, self.main = torch.zeros(len(candidates)), shapes.structure.main
+        if axes and self.main:
+            cost = cache(axes.cost)
+            self.narrowing = torch.tensor([cost(shape[HIDDEN]) for shape in self.towers[self.main.name].asked])
         repaired = any(each.repaired for each in costs.values())
         self.prices = (_REPAIRED_PRICES if repaired else _PRICES) | {
             name: 1.0 if own.part.tower.tokens else _TEXT_PRICE for name, own in shapes.towers.items() if len(costs) > 1
@@ -60,6 +64,13 @@ class Search:
             rivals = {int(self._estimates(changed)[0].argmin()) for changed in prices} - winners
             winners |= set(sorted(rivals, key=lambda index: (estimates[index], index))[: count - len(winners)])
         return sorted((self._design(index, estimates, layers) for index in sorted(winners)), key=lambda d: d.estimate)
+
+    def uneven_finalists(self, count: int, budget: Callable[[Design], int]) -> list[Design]:
+        """The cheapest even shape may drop a layer that an uneven one would rather thin. So the deepest competes."""
+        designs = self.finalists(count)
+        if (deepest := max(self.by_depth(), key=lambda design: sum(map(len, design.blocks.values())))) not in designs:
+            designs.append(deepest)
+        return sorted((self.uneven(design, budget(design)) for design in designs), key=lambda d: d.estimate)[:count]
 
     def by_depth(self) -> list[Design]:
         """The cheapest of each depth."""
@@ -96,7 +107,7 @@ class Search:
 
     def _estimates(self, prices: Mapping[str, float]) -> tuple[Tensor, dict[str, Tensor]]:
         """Each candidate's cost, and which layers it keeps at that cost."""
-        total, layers = prices[HIDDEN] * self.narrowing, {}
+        total, layers = prices[HIDDEN] * prices.get(self.main.name if self.main else "", 1) * self.narrowing, {}
         for name, tower in self.towers.items():
             costs, layers[name] = tower.estimates(prices)
             total = total + prices.get(name, 1) * costs

@@ -40,6 +40,10 @@ class _Ways:
         frame, width = divmod(int(self.numbers[way]), len(self.widths))
         return self.own.part.qualified(self.frames[frame] | {MLP: self.widths[width]})
 
+    def least_shares(self, ways: numpy.ndarray) -> numpy.ndarray:
+        distinct, places = numpy.unique(ways, return_inverse=True)
+        return numpy.array([self.own.least_share(self.own.part.own(self.shape(way))) for way in distinct])[places]
+
 
 class Shapes:
     """Creating one checks the sizes that the user has fixed."""
@@ -50,7 +54,9 @@ class Shapes:
         towers, own = structure.family.towers, _tower_options(structure, options)
         self.configs: dict[str, TowerShapes] = {}  # towers that share a config share their shapes
         for tower in towers:
-            self.configs.setdefault(tower.config, TowerShapes(structure.part(tower), own[tower.config], vocabulary))
+            self.configs.setdefault(
+                tower.config, TowerShapes(structure.part(tower), own[tower.config], vocabulary * (not tower.scope))
+            )
         self.towers = {tower.name: self.configs[tower.config] for tower in towers}
 
     def candidates(self, bytes_each: int) -> list[Candidate]:
@@ -68,10 +74,9 @@ class Shapes:
             best = candidate(numpy.unravel_index(sizes.argmin(), sizes.shape))
             raise unreachable(keep, best.parameters, total, f"with {self.describe(best.shape)}")
         steps = reduce(numpy.minimum.outer, [each.step for each in ways])
-        close = list(map(candidate, numpy.argwhere(_closest(sizes, steps, budget, total if keep else _NEVER))))
-        shares = [min(own.least_share(own.part.own(c.shape)) for own in self.configs.values()) for c in close]
-        evenest = max(shares)
-        return [each for each, share in zip(close, shares, strict=True) if share >= _LOPSIDED * evenest]
+        close = numpy.argwhere(_closest(sizes, steps, budget, total if keep else _NEVER))
+        shares = numpy.min([each.least_shares(close[:, number]) for number, each in enumerate(ways)], axis=0)
+        return list(map(candidate, close[shares >= _LOPSIDED * shares.max()]))
 
     def has_own_size(self, tower: str) -> bool:
         return len(self.configs) > 1 and self.towers[tower].options.keep is not None
@@ -118,7 +123,7 @@ def check_prunable(structure: Structure, options: ShapeOptions) -> None:
 
 def size_of(structure: Structure, options: ShapeOptions, bytes_each: int) -> int:
     """The most parameters that --keep allows."""
-    total = structure.count()
+    total = structure.count() + structure.spare
     if (budget := parse_size(options.keep or 1).parameters(total, bytes_each)) > total:
         raise ParedownError(
             f"--keep {options.keep} is more than the model's {format_count(total)} parameters. Give a smaller size."
@@ -141,7 +146,7 @@ def _closest(sizes: numpy.ndarray, steps: numpy.ndarray, budget: int, total: int
 
 
 def _tower_options(structure: Structure, options: ShapeOptions) -> dict[str, ShapeOptions]:
-    """By config. An exact size that names no tower holds for all."""
+    """By config. An exact size that names no tower holds for the main one, or else for all."""
     towers = {tower.name: tower.config for tower in structure.family.towers}
     if len(towers) == 1:
         if options.tower:
@@ -152,7 +157,8 @@ def _tower_options(structure: Structure, options: ShapeOptions) -> dict[str, Sha
         for field in fields(ShapeOptions)
         if field.name not in ("keep", "tower")
     }
-    given = {config: dict(shared) for config in towers.values()}
+    lesser = {name: shared[name] for name in ("for_", "uneven")} if structure.main else shared
+    given = {tower.config: dict(lesser if tower.scope else shared) for tower in structure.family.towers}
     for key, value in settings(options.tower, "--tower", "vision.keep=50%").items():
         name, _, option = key.partition(".")
         if name not in towers or (option := option.replace("-", "_")) not in _TOWER_OPTIONS:

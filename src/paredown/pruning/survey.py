@@ -5,7 +5,9 @@ place whose gradient is g then raises the KL divergence by about (g.v)^2 / 2.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +21,11 @@ from paredown.progress import Advance, unwatched
 from paredown.pruning.refit import DAMPING
 from paredown.solvers import removal_prices
 from paredown.structure import Part
-from paredown.taps import Site, record
+from paredown.taps import Site, record, tap
 from paredown.tasks import Batch
 
 _EMPHASIS = 0.25  # the most weight that the tokens which a head reads get together, as a share of the others'
+_MOST_EMPHASIS = 6.0
 # An image classifier is sure of most images, so its own Fisher information comes from a few. Pruning is no small step.
 _SOFTENING = 3.0
 _DAMPING = 0.3
@@ -60,7 +63,8 @@ class Survey:
         self.spread = torch.zeros(size, size)  # the covariance of the normalised stream, over all blocks
         self.reading = torch.zeros(size, size)  # the Fisher information of relative errors in what is read from it
         self.information = torch.zeros(part.depth, 2)  # in each block's output: of other tokens, and of those read
-        self.scale = 0.5 / sum(len(batch.labels) for batch in calibration.batches)
+        self.scale = 0.5 / max(1, sum(len(batch.labels) for batch in calibration.batches.values()))
+        self.bridges: dict[str, tuple[Gram, int]] = {}  # of their neurons' activity, and its rows; by dimension
 
     def sensitivity(self, block: int) -> Tensor:
         """(hidden, hidden): the Fisher information of relative errors in the block's output."""
@@ -68,28 +72,34 @@ class Survey:
 
     def emphasis(self, block: int) -> float:
         """In an image or its text, a head reads one token, which in the later blocks matters more than all others."""
-        batches = self.calibration.batches
+        batches = [batch for batch in self.calibration.batches.values() if not batch.kind]
         read = sum(int(batch.scored.sum()) for batch in batches)
         others = sum(batch.tokens for batch in batches) - read
         if not (self.calibration.task.sees and read and others):
             return 1.0
         elsewhere, there = self.information[block].tolist()
+        if self.calibration.prose:  # there, it is the answers that are read
+            return min(max(1.0, there / max(elsewhere, 1e-30) * others / read), _MOST_EMPHASIS)
         return max(1.0, min(1.0, there / max(elsewhere, 1e-30)) * others / read * _EMPHASIS)
 
-    def ends(self, name: str) -> Tensor:
-        """For each prediction, the "last" stream or the "features" that the head reads."""
-        return torch.cat([self.calibration[name, index] for index in self.calibration.all])
+    def ends(self, drawing: bool = False) -> list[Tensor]:
+        """For each prediction of that kind, or else of any: the last stream, and the features that the head reads."""
+        streams = self.calibration
+        own = [index for index, batch in streams.batches.items() if bool(batch.kind) == drawing] or streams.all
+        return [torch.cat([streams[name, index] for index in own]) for name in ("last", "features")]
 
     @torch.no_grad()
     def gather(self, model: Any, seed: int, advance: Advance = unwatched) -> "Survey":
         """Block by block: forwards, keeping each block's input, and then backwards. `advance` counts 4 a block."""
         streams, blocks = self.calibration, self.part.blocks(model)
-        self.centred = any(isinstance(module, nn.LayerNorm) for module in model.modules())
-        streams.enter(model, 0)
+        self.centred = any(isinstance(module, nn.LayerNorm) for module in blocks[0].modules())
+        with self._watching_bridges(model, reads=False):
+            streams.enter(model, 0)
         for number, block in enumerate(blocks):
             streams.advance(block, number, number, into=number + 1)
             advance(1)
-        self._start_backwards(model, len(blocks), seed)
+        with self._watching_bridges(model, reads=True):
+            self._start_backwards(model, len(blocks), seed)
         for number, block in reversed(list(enumerate(blocks))):
             self._block(block, number)
             streams.discard(number + 1)
@@ -100,13 +110,25 @@ class Survey:
         self.spread /= self.spread.trace().clamp(min=1e-30)
         return self
 
+    def _watching_bridges(self, model: Any, reads: bool) -> AbstractContextManager[None]:
+        def count(dim: str, activity: Tensor) -> None:
+            rows = nn.functional.pad(activity.detach().flatten(0, -2), (0, 1), value=1)
+            gram, tokens = self.bridges.get(dim) or (Gram(rows.shape[1], rows.device), 0)
+            gram.add(rows)
+            self.bridges[dim] = gram, tokens + len(rows)
+
+        bridges = (bridge for bridge in self.part.family.bridges if self.widths and bridge.reads == reads)
+        return tap(model, {Site(bridge.second, "input"): partial(count, bridge.dim) for bridge in bridges})
+
     def _start_backwards(self, model: Any, last: int, seed: int) -> None:
         streams, generator = self.calibration, torch.Generator().manual_seed(seed)
-        for index, batch in enumerate(streams.inputs):
+        balance = streams.balance(streams.all)
+        for index, batch in streams.inputs.items():
             stream = streams[last, index].detach().requires_grad_()
             with torch.enable_grad():
                 features = streams.leave(model, stream, index)
-                (gradient,) = torch.autograd.grad(self._loss(model, features, batch, generator), stream)
+                loss = self._loss(model, features, batch, generator) * (balance[batch.kind] / 2 / self.scale) ** 0.5
+                (gradient,) = torch.autograd.grad(loss, stream)
             streams["gradient", index] = gradient
             if self.widths:
                 streams["last", index], streams["features", index] = stream.detach()[batch.scored], features.detach()
@@ -121,13 +143,13 @@ class Survey:
             return turns.sum(1) @ (CONCENTRATION * batch.row_weights).sqrt()
         loss_for = _own_loss(batch.labels) if self.method == "gradient" else _fisher_loss(generator)
         softening = _SOFTENING if self.costs.repaired and isinstance(task.head(model), nn.Identity) else 1
-        return output_loss(features / softening, task.head(model), loss_for)
+        return output_loss(features / softening, task.head(model, batch.kind), loss_for)
 
     def _block(self, block: nn.Module, number: int) -> None:
         streams, part = self.calibration, self.part
         every = {branch.dim: Site(branch.output, "input") for branch in part.tower.branches}
         sensitivity, grams = torch.zeros(()), dict[str, Gram]()
-        for index, batch in enumerate(streams.batches):
+        for index, batch in streams.batches.items():
             before, gradient = streams[number, index].detach().requires_grad_(), streams["gradient", index]
             with torch.enable_grad(), record(block, *every.values()) as seen:
                 after = streams.call(block, number, before, index)
@@ -150,9 +172,9 @@ class Survey:
                     getattr(self.scores, dim)[number] += sizes.sum(0).cpu()
             relative = self._relative(gradient, after, index)
             sensitivity = sensitivity + product(relative, relative, after.dtype)
-            if streams.task.sees:
+            if streams.task.sees and not batch.kind:
                 squares = relative.float().square().sum(1)
-                self.information[number].index_add_(0, batch.scored[batch.real].long().cpu(), squares.cpu())
+                self.information[number].index_add_(0, batch.scored[self._usual(index)].long().cpu(), squares.cpu())
             if self.widths:
                 self._read(before, earlier.float() - gradient, index)
             if self.method == "activation":
@@ -169,12 +191,12 @@ class Survey:
     def _price_repaired(self, block: nn.Module, number: int, grams: dict[str, Gram], sensitivity: Tensor) -> None:
         """Price each unit by the error that least squares would leave. In images, that wins back far more in some
         layers than in others."""
-        tokens = sum(batch.tokens for batch in self.calibration.batches)
+        tokens = sum(batch.tokens for batch in self.calibration.batches.values())
         metric, damping = metric_of(sensitivity) * (sensitivity.diagonal().mean() / tokens).sqrt(), DAMPING[True]
         self.costs.layers[number] = 0
         for branch in self.part.tower.branches:
             output, gram = block.get_submodule(branch.output), grams[branch.dim].matrix()
-            weight = torch.column_stack([output.get_parameter(name) for name in ("weight", "bias")]).float()
+            weight = nn.functional.pad(output.get_parameter("weight").float(), (0, 1))  # a bias is never removed
             gain = block.get_parameter(f"{branch.closing_norm}.weight") if branch.closing_norm else 1
             ridge = damping.ridge(damping.removal, len(gram), tokens)
             prices = removal_prices(metric * gain @ weight, gram, ridge, self.part.size(branch.dim))
@@ -192,10 +214,13 @@ class Survey:
         self.costs.hidden.add_(self._cost(gradient * stream))
 
     def _relative(self, gradient: Tensor, stream: Tensor, index: int) -> Tensor:
-        real = self.calibration.batches[index].real
-        # In a language model, the first token's stream is of another kind.
-        usual = real & (real.cumsum(1) > self.calibration.task.generates)
+        real, usual = self.calibration.batches[index].real, self._usual(index)
         return (gradient[usual] / token_weights(stream, real)[usual]).nan_to_num(0, 0, 0).to(stream.dtype)
+
+    def _usual(self, index: int) -> Tensor:
+        """In a language model, the first token's stream is of another kind."""
+        real = self.calibration.batches[index].real
+        return real & (real.cumsum(1) > self.calibration.prose)
 
     def _cost(self, effects: Tensor) -> Tensor:
         return effects.square().sum((0, 1)).cpu() * self.scale

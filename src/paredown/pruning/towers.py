@@ -9,11 +9,12 @@ from paredown.errors import ParedownError, first_line
 from paredown.family import Shape
 from paredown.options import ShapeOptions, flag
 from paredown.sizes import parse_layers
-from paredown.structure import Part
+from paredown.structure import Part, tower_config
 
 LAYERS, MLP, HIDDEN, VOCAB = "num_hidden_layers", "intermediate_size", "hidden_size", "vocab_size"
 HEADS, KV_HEADS, CROSS_HEADS = "num_attention_heads", "num_key_value_heads", "cross_heads"
 WINDOW = 0.03  # of the original's parameters: how far below the size a shape may fall
+_SOME = 8
 
 
 class TowerShapes:
@@ -36,8 +37,10 @@ class TowerShapes:
                 raise ParedownError(
                     f"{flag(field)} {size} is more than the model's {self.full[field]}. Pruning cannot add any."
                 )
-        if not part.family.narrows and self.fixed.setdefault(HIDDEN, self.full[HIDDEN]) < self.full[HIDDEN]:
-            raise ParedownError("--hidden-size does not apply: a model of images keeps its width. Leave it out.")
+        if (part.tower.scope or not part.family.narrows) and self.fixed.setdefault(
+            HIDDEN, self.full[HIDDEN]
+        ) < self.full[HIDDEN]:
+            raise ParedownError("--hidden-size does not apply: a tower for images keeps its width. Leave it out.")
         if self.layers and [self.pattern[layer] for layer in self.layers] != self.pattern[: len(self.layers)]:
             raise ParedownError(
                 f"--keep-layers {options.keep_layers} changes the order of sliding and full attention, which llama.cpp "
@@ -46,6 +49,10 @@ class TowerShapes:
         per_neuron = part.count() - part.count({MLP: self.full[MLP] - 1})
         self.mlp_step = next((step for step in (256, 128) if step * per_neuron <= WINDOW * part.count()), 32)
         self.hidden_step = next((step for step in (256, 128, 64) if 8 * step <= self.full[HIDDEN]), 32)
+        # Beside a language model, whose shapes are many, a vision tower gets only some depths and widths.
+        self.sparse = bool(part.tower.scope and part.whole.main)
+        if self.sparse:
+            self.mlp_step *= max(1, self.full[MLP] // self.mlp_step // _SOME)
         self._config_fault = cache(self._ask_config)
 
     @property
@@ -81,12 +88,16 @@ class TowerShapes:
         shapes, counts, widths = [], [], numpy.array(self.widths)
         few = self._choices(HEADS, 1)[:: max(1, self.full[HEADS] // 4)]
         for frame in self.frames():
-            if coarse and not (frame[HEADS] in few and frame.get(CROSS_HEADS, frame[HEADS]) == frame[HEADS]):
+            if (
+                coarse
+                and self.part.tower.scope
+                and not (frame[HEADS] in few and frame.get(CROSS_HEADS, frame[HEADS]) == frame[HEADS])
+            ):
                 continue
             (none, wider), (one, both) = (
                 [self.part.count(frame | {LAYERS: d, MLP: w}) for w in (0, 1)] for d in (0, 1)
             )
-            for depth in self._choices(LAYERS, 1):
+            for depth in self._choices(LAYERS, max(1, self.sparse * self.full[LAYERS] // _SOME)):
                 if not self.fault(shape := frame | {LAYERS: depth}):
                     shapes.append(shape)
                     counts.append(
@@ -170,7 +181,7 @@ class TowerShapes:
     def _ask_config(self, hidden: int, heads: int) -> str | None:
         """The config class has the last word: Phi-3's, for one, checks its rotary factors against these two."""
         shape = {HIDDEN: hidden, HEADS: heads} | ({KV_HEADS: heads} if KV_HEADS in self.full else {})
-        config = self.part.whole.resized(shape, {})
+        config = tower_config(self.part.whole.resized(self.part.qualified(shape), {}), self.part.tower)
         try:
             type(config).from_dict(config.to_dict())
         except Exception as error:  # config validation raises classes of its own

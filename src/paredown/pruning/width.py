@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, rms_norm
 
-from paredown.calibration import product
+from paredown.calibration import Gram, product
+from paredown.family import Bridge
 from paredown.losses import chunks
 from paredown.plan import Plan
 from paredown.pruning.draft import Draft
+from paredown.pruning.refit import DAMPING
 from paredown.pruning.survey import Survey
 from paredown.solvers import Surgeon, ridge_regression
 from paredown.structure import Structure
@@ -154,7 +156,7 @@ class Narrowing:
     def apply(self, draft: Draft) -> None:
         width, family = self.width, self.width.structure.family
         wide = copy.copy(draft)
-        draft.cut(width.cutting, {family.dims["hidden"].field: width.matrix.shape[1]})
+        draft.cut(width.cutting, {draft.part.dims["hidden"].field: width.matrix.shape[1]})
         for branch, reading, shrinkage in zip(self.branches, self.readings, self.shrinkage, strict=True):
             if not reading.tokens:
                 continue
@@ -173,16 +175,20 @@ class Ends:
 
     def __init__(self, width: Width, read: Callable[[Iterable[str]], dict[str, Tensor]]) -> None:
         self.width, self.source, self.plan = width, read, width.plan
+        self.bridged: dict[str, Tensor] = {}  # refitted, but not yet cut
         self.fitted: dict[str, Tensor] = {}
         self.maps: dict[str, Tensor] = {}  # the original tensor times this is the new one
         structure, size = width.structure, width.matrix.shape[1]
         if "pooled" in structure.family.dims:
             self.plan |= Plan(indices={"pooled": list(range(size))})
+        for bridge in structure.family.bridges:
+            (weight,) = read([f"{bridge.second}.weight"]).values()
+            self.plan |= Plan(indices={bridge.dim: sorted(weight.float().norm(dim=0).topk(size).indices.tolist())})
 
     def repair(self, model: Any, survey: Survey) -> None:
         width, structure, tower = self.width, self.width.structure, self.width.structure.tower
         norm = model.get_submodule(tower.norm) if tower.norm else None
-        last, features = survey.ends("last"), survey.ends("features")
+        last, features = survey.ends()
         *pooler, head = (f"{reader}.weight" for reader in tower.readers)
         reading = Reading(width, norm)
         reading.add(last if pooler else features, width.project(last))
@@ -207,14 +213,36 @@ class Ends:
         elif scaled:
             self.maps[structure.names()[0]] = entering
         self.maps[embedding or head] = matrix
+        for bridge in structure.family.bridges:
+            if bridge.dim in survey.bridges:  # the data may lack its kind
+                self._thin(bridge, *survey.bridges[bridge.dim])
+            if bridge.reads:
+                (last, features), reading = survey.ends(drawing=True), Reading(width, norm)
+                reading.add(features, width.project(last))
+                (weight,) = self.source([name := f"{bridge.first}.weight"]).values()
+                own = reading.matrix() / (1 if gain is None else gain)
+                self.fitted[name] = transform(weight[self.plan.indices[bridge.dim]], own)
         if norm is not None:
             self.fitted |= width.plain_norm(str(tower.norm), norm, gain)
+
+    def _thin(self, bridge: Bridge, gram: Gram, tokens: int) -> None:
+        """Choose its neurons, and refit the layer that reads them. Without a bias, there is no constant input."""
+        width, damping = self.width, DAMPING[True]
+        names = (f"{bridge.second}.{kind}" for kind in ("weight", "bias"))
+        tensors = self.source(name for name in names if name in width.structure.weights)
+        matrix = torch.column_stack(list(tensors.values())).to(width.device, torch.float32)
+        inputs, (full, size) = matrix.shape[1], width.matrix.shape
+        ridge, metric = damping.ridge(damping.removal, inputs, tokens), None if bridge.reads else width.matrix.T
+        surgeon = Surgeon(matrix, gram.matrix()[:inputs, :inputs].clone(), ridge, metric)
+        self.plan |= Plan(indices={bridge.dim: surgeon.thin(torch.arange(full).view(1, -1, 1), size)[0].tolist()})
+        for (name, stored), fitted in zip(tensors.items(), surgeon.weight.split(full, 1), strict=True):
+            self.bridged[name] = fitted.to(stored).reshape(stored.shape)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: self._tensor(name) for name in names}
 
     def _tensor(self, name: str) -> Tensor:
-        structure, stored = self.width.structure, self.source([name])[name]
+        structure, stored = self.width.structure, (self.source([name]) | self.bridged)[name]
         if name in self.fitted:
             return self.fitted[name].to(stored)
         plan = self.plan | self.width.cutting | Plan(bases={"hidden": self.maps[name]} if name in self.maps else {})

@@ -87,6 +87,7 @@ def _curves(history: dict[str, Any]) -> dict[str, Any] | None:
 
     tenth = max(1, len(losses) // 10)
     ends = history["losses"][:tenth], history["losses"][-tenth:]
-    terms = {name: [sum(step[name] for step in end) / tenth for end in ends] for name in history["losses"][0]}
+    names = dict.fromkeys(name for step in history["losses"] for name in step)
+    terms = {name: [sum(step.get(name, 0) for step in end) / tenth for end in ends] for name in names}
     points = {"training": place(training), "validation": place(history["validation"])}
     return points | {"top": top, "steps": len(losses), "terms": terms}

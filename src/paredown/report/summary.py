@@ -33,6 +33,14 @@ QUALITY = {
     "bits_per_byte": ("Bits per byte", "{:.3f}"),
     "kl": ("KL to {first}", "{:.3f}"),
     "top1_agreement": ("Same top choice", "{:.1%}"),
+    "same_answer": ("Same answer", "{:.1%}"),
+    "answer_overlap": ("Words shared with that answer", "{:.1%}"),
+    "image_kl": ("KL of image codes", "{:.3f}"),
+    "image_top1_agreement": ("Same top image code", "{:.1%}"),
+    "fid": ("FID to real images", "{:.3g}"),
+    "fid_to_first": ("FID to drawings of {first}", "{:.3g}"),
+    "clip_score": ("CLIP score", "{:.1f}"),
+    "diversity": ("Diversity of drawings", "{:.3f}"),
     "image_cosine": ("Cosine of image embeddings", "{:.3f}"),
     "text_cosine": ("Cosine of text embeddings", "{:.3f}"),
 }
@@ -61,7 +69,7 @@ def summary(record: dict[str, Any]) -> list[list[str]]:
             if field in known and (len(set(cells)) > 1 or own in ("num_hidden_layers", "intermediate_size")):
                 rows.append([f"{title} ({config.removesuffix('_config')})" if config else title, *cells])
     for source in models[0].get("quality", {}):
-        rows.append([f"On {source}"])
+        rows.append([f"On {source}{_drawn(record, source)}"])
         for key, (title, form) in QUALITY.items():
             values = [model.get("quality", {}).get(source, {}).get(key) for model in models]
             if any(value is not None for value in values):
@@ -85,6 +93,16 @@ def remarks(record: dict[str, Any]) -> list[str]:
         elif key and (lost := was[key] - figures[key]) >= _MUCH_LESS_ACCURATE:
             worse.append(f"{QUALITY[key][0]} on {name} is {100 * lost:.0f} points below the original's.")
     return [f"{remark} Train for longer, or keep more of the model." for remark in worse] + record["notes"]
+
+
+def _drawn(record: dict[str, Any], source: str) -> str:
+    protocol = record["protocol"]
+    count = protocol.get("held_out", {}).get(source, {}).get("drawings", 0)
+    return (
+        f" ({count} drawings, scored by {protocol['feature_model']})"
+        if count > 1 and "feature_model" in protocol
+        else ""
+    )
 
 
 def _size(model: dict[str, Any], field: str) -> str:

@@ -2,11 +2,13 @@
 
 from paredown.tasks.base import Batch, Task
 from paredown.tasks.classification import Classification
+from paredown.tasks.drawing import Drawing
 from paredown.tasks.language import LanguageModelling
 from paredown.tasks.retrieval import Matching, Retrieval
 from paredown.tasks.seeing import ImageClassification, ImagePairs
 from paredown.tasks.segmentation import Segmentation
 from paredown.tasks.speaking import Captioning, VisualQuestions
+from paredown.tasks.talking import Talking
 
 TASKS: dict[str, Task] = {
     "language": LanguageModelling(),
@@ -18,6 +20,8 @@ TASKS: dict[str, Task] = {
     "visual questions": VisualQuestions(),
     "image pairs": ImagePairs(),
     "segmentation": Segmentation(),
+    "talking": Talking(),
+    "drawing": Drawing(),
 }
 
 __all__ = ["TASKS", "Batch", "Task"]

@@ -22,6 +22,7 @@ class Batch:
     samples: Sequence[Any] = ()  # what its rows were made from
     towers: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with images: each one's two masks
     embeds: bool = False  # its features are embeddings, which no head reads
+    kind: str = ""  # batches of different kinds use different parts of the model, and have losses of their own
 
     @cached_property  # reading it waits for the device
     def tokens(self) -> int:
@@ -32,6 +33,9 @@ class Batch:
         """For embeddings: the images together count as much as the texts."""
         rows, images = len(self.labels), len(self.samples)
         return rows / 2 / torch.where(torch.arange(rows, device=self.labels.device) < images, images, rows - images)
+
+    def passes(self, tower: Tower) -> bool:
+        return not self.towers or tower.name in self.towers
 
     def within(self, tower: Tower) -> "Batch":
         """With the masks of the tokens that pass through one tower."""
@@ -46,6 +50,8 @@ class Task(Protocol):
     classes: Any  # its model classes, by config class
     generates: bool  # it predicts the next token, and so can write its own data
     sees: bool  # it reads images
+    talks: bool  # and chats about them
+    draws: bool
 
     def encoder(self, model: Any, length: int) -> Encoder:
         """For a model as a source has it: with its `structure`, `tokenizer`, `processor` and `ends`."""
@@ -63,6 +69,6 @@ class Task(Protocol):
         """(predictions, hidden): what the head reads, for the predictions that count."""
         ...
 
-    def head(self, model: Any) -> nn.Module:
-        """From features to the model's real logits."""
+    def head(self, model: Any, kind: str = "") -> nn.Module:
+        """From the features of a batch of that kind to the model's real logits."""
         ...

@@ -18,7 +18,7 @@ from paredown.tasks.language import collate, group_by_length
 
 class Classification:
     loader, classes, generates = AutoModelForSequenceClassification, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, False
-    sees = False
+    sees = talks = draws = False
 
     def encoder(self, model: Any, length: int) -> Encoder:
         config = model.structure.config
@@ -35,7 +35,7 @@ class Classification:
     def features(self, model: Any, batch: Batch) -> Tensor:
         return intercept(model.classifier, lambda: model(**batch.inputs))[0][0]
 
-    def head(self, model: Any) -> nn.Module:
+    def head(self, model: Any, kind: str = "") -> nn.Module:
         return getattr(model, "classifier", None)  # type: ignore[return-value]
 
     def _batch(self, samples: Sequence[Sample], hardware: Hardware) -> Batch:

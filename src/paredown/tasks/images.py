@@ -16,6 +16,7 @@ from paredown.data.samples import Encoder, Sample
 from paredown.data.scenes import Named, Picture, Scene
 from paredown.family import Tower
 from paredown.hardware import Hardware
+from paredown.progress import Advance
 from paredown.structure import Structure
 from paredown.tasks.base import Batch
 
@@ -65,9 +66,12 @@ class Eye(Encoder):
         self.classes: Sequence[tuple[str, ...]] = ()  # from --classes
         self.prompt_form = "a photo of a {}."
         self.augments, self.supervised = True, False  # the latter: the data's own labels are learnt
-        self.written: Mapping[str, str] | None = None  # the original's texts, where the data has none
+        self.written: Mapping[str, Any] | None = None  # the original's texts, where the data has none
         self.unusable: set[Scene] = set()
         self.unknown: set[str] = set()  # labels
+
+    def fits(self, scene: Scene) -> bool:
+        return len(scene.images) == self.task.images
 
     @property
     def notes(self) -> list[str]:
@@ -86,7 +90,7 @@ class Eye(Encoder):
     def encode(self, documents: Iterable[Any]) -> list[Sample]:
         shots: list[Sample] = []
         for scene in documents:
-            found = self.task.shots(scene, self) if len(scene.images) == self.task.images else []
+            found = self.task.shots(scene, self) if self.fits(scene) else []
             self.unusable.update([] if found else [scene])
             shots += (shot for shot in found if self.written is None or not self.task.unwritten(shot))
         return shots
@@ -157,7 +161,7 @@ class ImageTask:
     """Unless a task says otherwise, its features are its logits."""
 
     loader = classes = None  # each family names its own class
-    generates, sees = False, True
+    generates, sees, talks, draws = False, True, False, False
     images, texts = 1, 0  # in one sample; of the texts, at most
     needs, columns, labels = "one image", "the column image", "label"  # for messages
     couples = False  # the loss on its labels compares the samples of a batch
@@ -175,9 +179,13 @@ class ImageTask:
     def other_texts(self, shot: Shot, rng: random.Random) -> tuple[Text, ...]:
         return shot.texts
 
-    def unwritten(self, shot: Shot) -> list[str]:
+    def unwritten(self, shot: Any) -> Sequence[Any]:
         """The prompts to which neither the data nor the original has given a text yet."""
         return []
+
+    def complete(self, model: Any, shots: Sequence[Any], hardware: Hardware, advance: Advance) -> dict[str, Any]:
+        """What the model writes for those, as `Eye.written` holds it."""
+        raise NotImplementedError
 
     def batches(self, samples: Sequence[Any], hardware: Hardware) -> list[Batch]:
         count = max(1, hardware.pass_tokens // len(samples[0])) if samples else 1
@@ -194,7 +202,7 @@ class ImageTask:
     def features(self, model: Any, batch: Batch) -> Tensor:
         return model(**batch.inputs).logits
 
-    def head(self, model: Any) -> nn.Module:
+    def head(self, model: Any, kind: str = "") -> nn.Module:
         return nn.Identity()
 
 

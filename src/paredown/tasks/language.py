@@ -17,7 +17,7 @@ _ALIGN = 16  # few distinct shapes: the CPU's matrix kernels are compiled for ea
 
 class LanguageModelling:
     loader, classes, generates = AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING, True
-    sees = False
+    sees = talks = draws = False
 
     def encoder(self, model: Any, length: int) -> Encoder:
         return Encoder(model.tokenizer, length, model.ends)
@@ -32,7 +32,7 @@ class LanguageModelling:
     def features(self, model: Any, batch: Batch) -> Tensor:
         return model.base_model(**batch.inputs, use_cache=False).last_hidden_state[batch.scored]
 
-    def head(self, model: Any) -> nn.Module:
+    def head(self, model: Any, kind: str = "") -> nn.Module:
         linear, cap = model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None)
         return _Capped(linear, cap) if cap else linear
 

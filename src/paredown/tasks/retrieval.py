@@ -113,8 +113,6 @@ class Retrieval(ImageTask):
 class Matching(Retrieval):
     """Only matching uses cross-attention. So shots give a second batch: a text of each, with its image and another."""
 
-    kinds = 2
-
     def collate(self, shots: Sequence[Shot], eye: Eye, hardware: Hardware) -> list[Batch]:
         (embedding,) = super().collate(shots, eye, hardware)
         ids, real = eye.tokens([shot.texts[0][0] for shot in shots] * 2, hardware.device)

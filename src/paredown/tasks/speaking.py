@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from paredown.data.samples import digest
 from paredown.data.scenes import Scene
 from paredown.hardware import Hardware
+from paredown.progress import Advance
 from paredown.tasks.base import Batch
 from paredown.tasks.images import Eye, ImageTask, Shot, Text, image_batch, owners
 from paredown.tasks.seeing import in_turn
@@ -36,6 +38,15 @@ class Captioning(ImageTask):
         written = shot.eye.written or {}
         return [prompt for prompt, text in shot.texts if text is None and written_key(shot, prompt) not in written]
 
+    def complete(self, model: Any, shots: Sequence[Shot], hardware: Hardware, advance: Advance) -> dict[str, Any]:
+        shots = [replace(shot, texts=tuple((prompt, None) for prompt in self.unwritten(shot))) for shot in shots]
+        written, count = dict[str, str](), max(1, 4 * hardware.pass_tokens // len(shots[0]))
+        for some in (shots[start : start + count] for start in range(0, len(shots), count)):
+            keys = (written_key(shot, prompt) for shot in some for prompt, _ in shot.texts)
+            written |= dict(zip(keys, self.write(model, some, hardware), strict=True))
+            advance(len(some))
+        return written
+
     def collate(self, shots: Sequence[Shot], eye: Eye, hardware: Hardware) -> list[Batch]:
         rows = [(shot, prompt, text) for shot in shots for prompt, text in shot.texts]
         texts = [text or (eye.written or {}).get(written_key(shot, prompt), "") for shot, prompt, text in rows]
@@ -51,7 +62,7 @@ class Captioning(ImageTask):
         decoder, context = model.text_decoder.bert, self._context(model, batch.inputs)
         return decoder(batch.inputs["written"], **context, is_decoder=True, use_cache=False)[0][batch.scored]
 
-    def head(self, model: Any) -> nn.Module:
+    def head(self, model: Any, kind: str = "") -> nn.Module:
         return model.text_decoder.cls
 
     @torch.no_grad()

@@ -111,15 +111,15 @@ class _Run:
         return True
 
     def _agree(self, batches: Sequence[Any]) -> tuple[list[Pass], Counter[str]]:
-        """As many passes as the busiest process has, since each pass may wait for all; and the counts of all."""
-        parts = self.team.gather([self.objective.counts(batch) for batch in batches])
-        # Where batches of two kinds take turns, an idle pass must be of the kind that the others are making.
-        idle = (
-            self.validation[-1 - (number + 1) % self.objective.kinds]
-            for number in range(len(batches), max(map(len, parts)))
-        )
-        passes = [(batch, 1.0) for batch in batches] + [(batch, 0.0) for batch in idle]
-        return passes, sum((Counter(counts) for part in parts for counts in part), Counter())
+        """Of each kind, as many passes as the busiest process has, since each waits for all; and all their counts."""
+        objective, passes = self.objective, list[Pass]()
+        parts = self.team.gather([(objective.kind(batch), objective.counts(batch)) for batch in batches])
+        for kind in sorted({kind for part in parts for kind, _ in part}):
+            own = [(batch, 1.0) for batch in batches if objective.kind(batch) == kind]
+            lacking = max(sum(each == kind for each, _ in part) for part in parts) - len(own)
+            idle = [(batch, 0.0) for batch in self.validation if objective.kind(batch) == kind][-1:]
+            passes += own + idle * lacking
+        return passes, sum((Counter(counts) for part in parts for _, counts in part), Counter())
 
     def _keep_time(self, step: int, seconds: float) -> None:
         history, limit = self.history, self.schedule.seconds

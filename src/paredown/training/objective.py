@@ -40,7 +40,6 @@ class Objective(nn.Module):
     """
 
     keeps: Literal["best", "last"] = "best"
-    kinds = 1  # of batches, which take turns and need not use the same parameters
     entries: ClassVar[tuple[str, ...]] = ()  # methods besides `forward` that use the parameters
 
     def __init__(self) -> None:
@@ -54,6 +53,10 @@ class Objective(nn.Module):
     def blocks(self) -> Sequence[nn.Module]:
         """The parts that are gathered one at a time when the parameters are sharded."""
         return ()
+
+    def kind(self, batch: Any) -> str:
+        """Batches of one kind use the same parameters. Validation must have one of each kind."""
+        return ""
 
     def counts(self, batch: Any) -> dict[str, int]:
         """What each loss's sum is to be divided by. Known before `forward`, so that any split gives one gradient."""

@@ -31,9 +31,10 @@ class Updater:
     ) -> tuple[dict[str, float], bool]:
         """This process's part of each mean loss, and whether the gradient was finite, and so was applied."""
         means, sums = Counter[str](), dict[int, Tensor]()
+        mixed = len({objective.kind(batch) for batch, _ in passes}) > 1
         for number, (batch, weight) in enumerate(passes, 1):
             if self.processes > 1:
-                objective.set_requires_all_reduce(number == len(passes) or objective.kinds > 1)  # type: ignore[operator]
+                objective.set_requires_all_reduce(number == len(passes) or mixed)  # type: ignore[operator]
             losses = {name: weight * loss / max(counts[name], 1) for name, loss in objective(batch, self.name).items()}
             values = torch.stack(list(losses.values()))
             (values.sum() * self.processes).backward()  # gradients are averaged over the processes

@@ -34,6 +34,7 @@ class Layout:
     origin: Callable[[str, PretrainedConfig], Origin]  # a native parameter's name, the native config -> where it is
     ignored: str  # a regex for the published tensors that are not parameters
     tokenizer: Callable[[Path], Any]  # the published folder -> a stock tokenizer
+    processor: Callable[[Path], Any] | None = None  # the same for a model that sees
 
 
 def native_config(kind: Any, published: dict, renamed: Mapping[str, str], **settings: Any) -> PretrainedConfig:
