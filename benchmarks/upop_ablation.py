@@ -27,6 +27,7 @@ METHODS = {
     "unified only": {"method": "upop", "shrink": "one-shot"},
     "UPop": {"method": "upop"},
     "default": {},
+    "default, uneven": {"uneven": True},
 }
 BATCH, STEPS, TOKENS = 64, 150, 17  # samples in a step; steps of the search, and of retraining on labels; of a sample
 SHARED = {"quiet": True, "device": "cpu", "dtype": "float32", "batch_size": BATCH, "eval_samples": 5000}
@@ -43,9 +44,9 @@ def train(data: Path, test: Path, output: Path) -> None:
 
 def run(folder: Path, test: Path, method: str, keep: float, seed: int) -> dict:
     settings = {"search_steps": STEPS, "steps": STEPS, "search_rate": 1e-3, "learning_rate": 1e-3} | METHODS[method]
-    if method == "default":
+    if method.startswith("default"):
         steps = round(STEPS * 3 * keep / (1 + 3 * keep))
-        settings = {"calibration_tokens": STEPS * BATCH * TOKENS * 3 // 6, "steps": steps, "learning_rate": 1e-3}
+        settings = {"calibration_tokens": STEPS * BATCH * TOKENS * 3 // 6, "steps": steps} | METHODS[method]
     data = {"data": folder / "some.parquet", "eval_data": test, "keep": keep, "seed": seed}
     record = paredown.compress(folder / "original", **data, **settings, **SHARED).record
     seconds = sum(time for stage, time in record["seconds"].items() if stage not in ("Evaluating", "total"))

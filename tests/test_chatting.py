@@ -169,7 +169,7 @@ def test_a_frozen_vision_tower_looks_at_each_image_once_and_stays_as_it_was(taug
     student = paredown.prune(taught("smolvlm"), keep="60%", data=table, **chats.QUICK)
     monkeypatch.setattr(Views, "states", counting)
     result = paredown.distill(
-        student, teacher=taught("smolvlm"), data=table, epochs=3, train_vision="off", **chats.QUICK
+        student, teacher=taught("smolvlm"), data=table, epochs=3, train_vision="off", hidden_weight=0, **chats.QUICK
     )
     assert 2 * 140 < len(looked) < 3 * 160
     assert result.record["training"]["cached_tokens"] > 0

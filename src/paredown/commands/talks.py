@@ -34,6 +34,7 @@ _FEW_PROMPTS, _DRAWINGS = 200, 2000  # so few are each drawn several times, to m
 _COSTLY = 2e10  # operations of a vision tower on one image, from which that may be too much for a CPU
 _RARE, _LOOKED_OVER = 0.05, 500  # a share of the data that is too small to count on; the samples that show it
 _VISION_WEIGHT = 1.0
+_HIDDEN_WEIGHT = 10.0  # behind a frozen tower, the language model must make up for what that has lost
 _CODEBOOK = "model.vqmodel.quantize.embedding.weight"
 
 
@@ -112,9 +113,10 @@ def talk_defaults(options: JobOptions, eye: Listener, frozen: bool) -> dict[str,
     if isinstance(options, DistillOptions):
         if frozen and options.vision_weight:
             raise ParedownError("--vision-weight needs a vision tower that learns. Add --train-vision on.")
-        matches = options.soft_weight and not (frozen or options.cache) and eye.draw_share < 1
-        usual = _VISION_WEIGHT * bool(matches) if options.vision_weight is None else options.vision_weight
-        settled |= {"prompts": [], "hidden_weight": options.hidden_weight or 0.0, "vision_weight": usual}
+        matches = bool(options.soft_weight and not options.cache and eye.draw_share < 1)
+        usual = {"hidden_weight": _HIDDEN_WEIGHT * frozen, "vision_weight": _VISION_WEIGHT * (not frozen)}
+        settled |= {name: weight * matches for name, weight in usual.items() if getattr(options, name) is None}
+        settled["prompts"] = []
     return settled
 
 

@@ -29,9 +29,17 @@ class SegmenterConfig(PreTrainedConfig):
         super().__post_init__(**settings)
 
 
-class MaskDecoder(nn.Module):
+class _OfViTLayers(PreTrainedModel):
+    _supports_sdpa = _supports_attention_backend = True
+
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return True
+
+
+class MaskDecoder(_OfViTLayers):
     def __init__(self, config: SegmenterConfig) -> None:
-        super().__init__()
+        super().__init__(config.decoder_config)
         own, hidden = config.decoder_config, config.decoder_config.hidden_size
         self.projection = nn.Linear(config.encoder_config.hidden_size, hidden)
         self.classes = nn.Parameter(torch.randn(1, config.num_labels, hidden) * config.initializer_range)
@@ -40,6 +48,7 @@ class MaskDecoder(nn.Module):
         self.patch_projection = nn.Linear(hidden, hidden, bias=False)
         self.class_projection = nn.Linear(hidden, hidden, bias=False)
         self.mask_norm = nn.LayerNorm(config.num_labels, own.layer_norm_eps)
+        self.post_init()
 
     def forward(self, patches: Tensor) -> Tensor:
         """(images, patches, classes): the cosine between each patch and each class token, normalised over classes."""
@@ -51,20 +60,15 @@ class MaskDecoder(nn.Module):
         return self.mask_norm(normalize(patches, dim=-1) @ normalize(classes, dim=-1).mT)
 
 
-class Segmenter(PreTrainedModel):
+class Segmenter(_OfViTLayers):
     config_class = SegmenterConfig
     main_input_name = "pixel_values"
-    _supports_sdpa = _supports_attention_backend = True
 
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__(config)
         self.encoder = (DeiTModel if config.distilled else ViTModel)(config.encoder_config, add_pooling_layer=False)
         self.decoder = MaskDecoder(config)
         self.post_init()
-
-    @classmethod
-    def _can_set_attn_implementation(cls) -> bool:
-        return True  # all of its attention is ViT's
 
     def forward(self, pixel_values: Tensor, size: tuple[int, int] | None = None) -> Any:
         """For windows of the encoder's image size. The logits are (images, classes, *size), by default the window's."""

@@ -74,7 +74,8 @@ class Shapes:
             best = candidate(numpy.unravel_index(sizes.argmin(), sizes.shape))
             raise unreachable(keep, best.parameters, total, f"with {self.describe(best.shape)}")
         steps = reduce(numpy.minimum.outer, [each.step for each in ways])
-        close = numpy.argwhere(_closest(sizes, steps, budget, total if keep else _NEVER))
+        loose = 3 if self.options.uneven and len(ways) > 1 else 1  # uneven blocks take up what a coarse shape leaves
+        close = numpy.argwhere(_closest(sizes, steps, budget, loose * total if keep else _NEVER))
         shares = numpy.min([each.least_shares(close[:, number]) for number, each in enumerate(ways)], axis=0)
         return list(map(candidate, close[shares >= _LOPSIDED * shares.max()]))
 
