@@ -28,7 +28,7 @@ import paredown
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TOWER = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 256}
 SHARED = {"quiet": True, "device": "cpu", "dtype": "float32", "batch_size": 32}
-# The class, the data, the steps of training, and the figure. The pair model starts from the captioning model.
+# The class, the data, the steps of training, and the figure. The pair model starts from the retrieval model.
 ROWS = {
     "BLIP retrieval": ("BlipForImageTextRetrieval", "captions", 600, "text_to_image_r1"),
     "CLIP": ("CLIPModel", "captions", 600, "text_to_image_r1"),
@@ -36,7 +36,7 @@ ROWS = {
     "BLIP questions": ("BlipForQuestionAnswering", "questions", 600, "vqa_accuracy"),
     "Segmenter": ("ViTForImageClassification", "camvid", 250, "miou"),
     "BLIP questions, DAQUAR": ("BlipForQuestionAnswering", "daquar_vqa", 200, "vqa_accuracy"),
-    "BLIP pair": (None, "pairs", 900, "accuracy"),
+    "BLIP pair": (None, "pairs", 500, "accuracy"),
 }
 
 
@@ -107,10 +107,10 @@ def run(data: Path, output: Path, name: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     train, test = data_files(data, source, folder)
     shared = SHARED | {"data": train, "eval_data": test, "multi_scale": key == "miou"}
-    model, settings = random_model(kind, train) if kind else (output / "BLIP captions/original", {"new_head": "pair"})
+    model, settings = random_model(kind, train) if kind else (output / "BLIP retrieval/original", {"new_head": "pair"})
     if key == "miou":
         settings |= {"new_head": "segmenter", "classes": data / "camvid/classes.json", "batch_size": 8}
-    settings |= {"steps": steps, "learning_rate": 1e-3, "train_embeddings": "on"}
+    settings |= {"steps": steps, "learning_rate": 1e-3 if kind else 4e-4, "train_embeddings": "on"}
     if not (folder / "original").exists():
         paredown.finetune(model, output=folder / "original", **shared | settings)
     shared |= {"batch_size": settings.get("batch_size", 32)}

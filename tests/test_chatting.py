@@ -17,8 +17,7 @@ from paredown.checkpoint.source import Source
 from paredown.cli import main
 from paredown.commands.pictures import encoder_for
 from paredown.data.image_files import read_scenes
-from paredown.data.scenes import Scene
-from paredown.data.subjects import picture_of
+from paredown.data.scenes import Scene, picture_of
 from paredown.evaluation.texts import holds_answer
 from paredown.hardware import choose_hardware
 from paredown.options import DistillOptions
@@ -105,6 +104,7 @@ def test_a_compressed_model_still_sees_and_answers_in_stock_transformers(name, t
     IMAGES[3].save(file := tmp_path / "square.png")
     main(["generate", str(result.output), "what colour?", "--image", str(file), "--dtype", "float32"])
     assert capsys.readouterr().out == f"{answers[3]}\n"
+    assert paredown.generate(result, "what colour?", image=IMAGES[4], dtype="float32") == answers[4]
     page = (result.output / "report.html").read_text()
     assert "What color is the circle?" in page
     assert "data:image/jpeg;base64," in page

@@ -422,6 +422,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return [size for size in sizes if parse_size(size)] or values
     if name == "class_prompt":
         _require(isinstance(value, str) and "{}" in value, name, value, "a text with {} in the place of the class")
+    if name == "image" and hasattr(value, "getbands"):  # Pillow's, from Python
+        return value
     if name == "caption_prompt":
         _require(isinstance(value, str) and bool(value.strip()), name, repr(value), "a question")
     if name in ("output", "classes", "questions", "feature_model", "image") or kind is Folder:

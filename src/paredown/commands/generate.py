@@ -10,7 +10,7 @@ from paredown.checkpoint.source import Source
 from paredown.data.chats import Chat
 from paredown.data.decoding import decode
 from paredown.data.samples import Encoder
-from paredown.data.scenes import Picture
+from paredown.data.scenes import Picture, picture_of
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware, choose_hardware
 from paredown.options import GenerateOptions, flag, given
@@ -27,7 +27,7 @@ def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[
     sampling, tokenizer = (options.temperature or 0, options.seed), source.tokenizer
     if source.task.talks:
         eye: Any = source.encoder(source.context)
-        picture = Picture.of(Path(options.image).expanduser(), options.image) if options.image else None
+        picture = _picture(options.image)
         limit = _limit(source, eye.request(picture, chat), options)
         steps = eye.task.steps(hardware.place(source.model), eye, [(picture, chat)], hardware, limit, *sampling)
         yield from _pieces(steps, tokenizer, source.ends, [], stripped=True)
@@ -58,8 +58,14 @@ def _check(source: Source, prompt: str, options: GenerateOptions) -> None:
     for case, names in unfitting.items():
         if unfit := given(options, names):
             raise ParedownError(f"{flag(unfit[0])} does not apply to {case}.")
-    if options.image and not Path(options.image).expanduser().is_file():
-        raise ParedownError(f"--image {options.image} is not a file. Give a picture on this machine.")
+
+
+def _picture(image: str | Image.Image | None) -> Picture | None:
+    if not isinstance(image, str):
+        return image and picture_of(image)
+    if not (file := Path(image).expanduser()).is_file():
+        raise ParedownError(f"--image {image} is not a file. Give a picture on this machine.")
+    return Picture.of(file, image)
 
 
 def _limit(source: Source, prompt: list[int], options: GenerateOptions) -> int:

@@ -44,7 +44,7 @@ def tiled(sources: Sequence[Source], options: DataOptions, hardware: Hardware, n
         getattr(s.processor.image_processor, "do_image_splitting", None) if s.task.talks else None for s in sources
     ]
     known = [each for each in splits if each is not None]
-    if not known and options.image_splitting == "on":
+    if not known and options.image_splitting == "on" and sources[-1].task.talks:
         raise ParedownError(f"--image-splitting does not apply to {sources[-1].name}, which sees each image whole.")
     wanted = {"on": True, "off": False, "auto": known[-1:] == [True] and not hardware.is_cpu}[options.image_splitting]
     if known and known[-1] != wanted:

@@ -67,6 +67,11 @@ class Picture:
             return image.convert("RGB")
 
 
+def picture_of(image: Image.Image, where: str = "an image in memory") -> Picture:
+    (image.convert("RGB") if image.mode == "CMYK" else image).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return Picture.of(file.getvalue(), where)
+
+
 class Named(int):
     """A label from a data set that lists its classes."""
 
@@ -207,8 +212,7 @@ def _picture(value: Any, where: str, find: Find) -> Picture:
     if isinstance(value, Mapping):  # as `datasets` stores one
         value = value.get("bytes") or value.get("path")
     if isinstance(value, Image.Image):  # and as it streams one
-        (value.convert("RGB") if value.mode == "CMYK" else value).save(file := io.BytesIO(), "PNG", compress_level=1)
-        value = file.getvalue()
+        return picture_of(value, where)
     if isinstance(value, str) and value.strip():
         value = find(value.strip(), where)
     if not isinstance(value, bytes | Path):

@@ -1,13 +1,12 @@
 """Built-in inputs for chat models that see and draw: questions, things to draw, and pictures for the report."""
 
-import io
 import itertools
 import random
 from functools import cache
 
 from PIL import Image, ImageDraw
 
-from paredown.data.scenes import Picture, Scene
+from paredown.data.scenes import Picture, Scene, picture_of
 
 BUILT_IN = "built-in prompts"
 # They suit any image.
@@ -71,8 +70,3 @@ def shown_scenes() -> list[Scene]:
 @cache
 def blank_picture() -> Picture:
     return picture_of(Image.new("RGB", (32, 32), "grey"))
-
-
-def picture_of(image: Image.Image) -> Picture:
-    image.save(file := io.BytesIO(), "PNG")
-    return Picture.of(file.getvalue(), "a drawn image")
