@@ -269,7 +269,7 @@ class DistillOptions(TrainOptions):
     hard_weight: float = 0.0
     """Weight of the cross-entropy with the data's own tokens or labels."""
     hidden_weight: Annotated[float | None, arg(metavar="FLOAT")] = None
-    """Weight of the loss on hidden states. None: 0 for text and chats, and 16 for other models of images."""
+    """Weight of the loss on hidden states. None: 0 for text, 16 for images, and 10 behind a frozen vision tower."""
     hidden_loss: Literal["mse", "cosine", "hint"] = "mse"
     """mse and cosine compare every block's output; hint is mse on the middle block alone (FitNets)."""
     attention_weight: float = 0.0

@@ -89,7 +89,7 @@ def _sharing_a_cache(steps: list[Step], original: Source, folder: Path) -> list[
     options = [step.options for step in steps]
     stages = [o for o in options if isinstance(o, DistillOptions) and o.can_cache]
     if original.task.sees:
-        stages = [o for o in stages if original.task.talks and (o.vision_weight == 0 or o.train_vision == "off")]
+        stages = [o for o in stages if original.task.talks and o.vision_weight == o.hidden_weight == 0]
     shared = {id(o): replace(o, cache=o.cache or str(folder)) for o in stages if len(stages) > 1}
     return [replace(step, options=shared.get(id(step.options), step.options)) for step in steps]
 
