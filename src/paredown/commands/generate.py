@@ -62,7 +62,7 @@ def _check(source: Source, prompt: str, options: GenerateOptions) -> None:
 
 def _picture(image: str | Image.Image | None) -> Picture | None:
     if not isinstance(image, str):
-        return image and picture_of(image)
+        return None if image is None else picture_of(image)
     if not (file := Path(image).expanduser()).is_file():
         raise ParedownError(f"--image {image} is not a file. Give a picture on this machine.")
     return Picture.of(file, image)
