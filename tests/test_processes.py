@@ -99,8 +99,9 @@ def assert_alike(output, alone, tolerance=1e-3):
     assert "2 processes" in record["protocol"]["hardware"]
     assert found["counts"] == expected["counts"] and found["kept_step"] == expected["kept_step"]
     assert (found["kept_step"] == 0) == ("harmful" in output.name)
-    # A process with no image looks at a blank one, whose loss counts for nothing.
-    found["losses"] = [{term: loss for term, loss in step.items() if loss} for step in found["losses"]]
+    for step in found["losses"]:  # a process with no image looks at a blank one, whose loss counts for nothing
+        if step.get("vision features") == 0:
+            del step["vision features"]
     for key in ("losses", "validation"):
         torch.testing.assert_close(found[key], expected[key], rtol=tolerance, atol=0)
     weights = [torch.cat([p.flatten() for p in model.parameters()]) for model in (paredown.load(output), alone.model)]
@@ -137,7 +138,8 @@ def test_processes_that_get_different_kinds_of_samples_train_as_one(name, folder
 def test_fsdp_really_shards_and_ddp_does_not(folder):
     for rank in (0, 1):
         for name, share in json.loads((folder / f"held-{rank}.json").read_text()).items():
-            assert share == pytest.approx(1 if name.startswith("ddp") else 0.5, abs=0.03)  # odd sizes split unevenly
+            tolerance = 0.01 if name in CASES else 0.03  # models of images have odd sizes, which split unevenly
+            assert share == pytest.approx(1 if name.startswith("ddp") else 0.5, abs=tolerance)
 
 
 def test_a_recipe_runs_under_torchrun(folder, tmp_path):

@@ -314,8 +314,8 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
         if published["model_type"].startswith(_OWN):
             import_module("paredown.models")
         # Janus is published untied and without this key, which its config class takes for tied.
-        untied = {"tie_word_embeddings": False} if published["model_type"] == "janus" else {}
-        settings = {key: value for key, value in untied.items() if key not in published}
+        untied = published["model_type"] == "janus" and "tie_word_embeddings" not in published
+        settings = {"tie_word_embeddings": False} if untied else {}
         return AutoConfig.from_pretrained(file, trust_remote_code=False, **settings), None
     except ParedownError:
         raise

@@ -194,9 +194,11 @@ class Job(Brief):
         if not (self.remembers and isinstance(self.encoder, Listener)):
             return None, None
         sights, talks = (self.new_sight(), self.encoder.sight), [*self.corpus.validation, *self.corpus.user]
+        if self.team.size > 1 or self.journal.has("recovered"):
+            return sights
         for source, sight in zip((student, self.teacher), sights, strict=True):
             unseen = [talk for talk in talks if self.encoder.picture(talk) not in sight.known]  # type: ignore[arg-type]
-            if source and unseen and self.team.size == 1 and not self.journal.has("recovered"):
+            if source and unseen:
                 with self.progress.stage("Looking", len(unseen)) as advance, source.placed(self.hardware) as model:
                     look(model, sight, unseen, self.hardware, advance)
         return sights

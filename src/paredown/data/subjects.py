@@ -1,7 +1,6 @@
 """Built-in inputs for chat models that see and draw: questions, things to draw, and pictures for the report."""
 
 import itertools
-import random
 from functools import cache
 
 from PIL import Image, ImageDraw
@@ -46,8 +45,7 @@ _STYLES = (
 
 def drawing_prompts() -> list[str]:
     every = itertools.product(*(words.split("; ") for words in (_THINGS, _PLACES, _STYLES)))
-    prompts = [f"{thing[0].upper()}{thing[1:]} {place}, {style}." for thing, place, style in every]
-    return random.Random(0).sample(prompts, len(prompts))
+    return [f"{thing[0].upper()}{thing[1:]} {place}, {style}." for thing, place, style in every]
 
 
 def shown_scenes() -> list[Scene]:

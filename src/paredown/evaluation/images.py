@@ -92,10 +92,8 @@ class ImageExam:
         features, known, sums = torch.cat(found), torch.cat(labels), Counter[str]()
         theirs, device = self.features.setdefault((name, batch.kind), features), self.hardware.device
         compared = theirs is not features and len(theirs) == len(features) and self._comparable(shots[0].eye)
-        wordy, (head, their_head) = (
-            task.talks or isinstance(task, Captioning),
-            (task.head(m, batch.kind) for m in (model, self.reference)),
-        )
+        wordy = task.talks or isinstance(task, Captioning)
+        head, their_head = task.head(model, batch.kind), task.head(self.reference, batch.kind)
         for rows in chunks(features, 256 if wordy else 16_384):
             reference = their_head(theirs[rows].to(device)) if compared else None
             sums.update(sums_of(head(features[rows].to(device)), reference, known[rows].to(device), True))
@@ -155,9 +153,8 @@ class ImageExam:
         some = [self._single(shot) for shot in next(self._groups([shot for shot in shots if shot.kind == kind]))]
 
         def run(batch: Any) -> None:
-            eye.task.head(model, kind)(eye.task.features(model, batch))[
-                0, 0
-            ].item()  # reading a value waits for the device
+            logits = eye.task.head(model, kind)(eye.task.features(model, batch))
+            logits[0, 0].item()  # reading a value waits for the device
 
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             run(eye.task.collate(some[:1], eye, self.hardware)[0])
