@@ -19,14 +19,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from choices import accuracy, read_questions
 from mix_search import prepare_search
 from peers import PEERS, Mix
 from protocol import centre_logits, decode_speeds, describe_shape, load_model, loss_and_kl, predict, read_text, windows
 from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
+from paredown.data.choices import read_choices
+from paredown.data.corpus import evenly
+from paredown.data.samples import Encoder
+from paredown.evaluation.choices import choice_scores
 from paredown.hardware import choose_hardware, dtype_name
+from paredown.progress import unwatched
 from paredown.sizes import parse_size
 
 
@@ -38,7 +42,8 @@ class Bench:
         self.measuring = choose_hardware(dtype=options.dtype)
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         self.tests = [windows(read_text(name, "test"), tokenizer, options.windows) for name in options.test]
-        self.questions = [read_questions(name, tokenizer, options.questions) for name in options.choices]
+        self.encoder = Encoder(tokenizer, 1024)
+        self.questions = [evenly(read_choices(name), options.questions) for name in options.choices]
         model = centre_logits(self.load(options.model))  # this also downloads it, outside any timing
         self.predictions = [predict(model, row).cpu() for row in self.tests[0]]
         self.search = functools.cache(
@@ -78,7 +83,8 @@ class Bench:
             centre_logits(model)
             first, kl = loss_and_kl(model, self.tests[0], self.predictions)
             losses = [first, *(loss_and_kl(model, samples)[0] for samples in self.tests[1:])]
-            accuracies = [accuracy(model, questions) for questions in self.questions]
+            scores = (choice_scores(model, self.encoder, each, self.measuring, unwatched) for each in self.questions)
+            accuracies = [figures["accuracy_norm"] for figures, _ in scores]
             return row | {"name": name, "seconds": seconds, "losses": losses, "kl": kl, "accuracies": accuracies}
 
         settings = [getattr(self.options, key) for key in ("test", "windows", "choices", "questions")]

@@ -270,6 +270,7 @@ def test_two_sources_about_the_same_images_both_count_and_the_recorded_command_r
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    toys.even_clock(monkeypatch)
     rows, turns = list(chats.rows(60)), [("system", "left"), ("user", "which side?"), ("assistant", "left")]
     pictures.table("a.parquet", ({"image": row["image"], "caption": row["caption"]} for row in rows))
     messages = [{"role": role, "content": content} for role, content in turns]

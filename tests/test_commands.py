@@ -1,13 +1,11 @@
 """The command line and the Python functions, as users call them."""
 
 import copy
-import itertools
 import json
 import shlex
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,9 +44,7 @@ def test_compress_needs_only_a_model_a_size_and_a_folder(here, capsys):
 
 @pytest.mark.parametrize("bound", ["--max-time 5s", "--tokens 3k", "--epochs 0.1"])
 def test_the_recorded_command_repeats_the_run_exactly(here, bound, capsys, monkeypatch):
-    even_clock = SimpleNamespace(monotonic=itertools.count(0, 0.1).__next__)
-    for module in ("commands.job", "training.fit"):
-        monkeypatch.setattr(f"paredown.{module}.time", even_clock)
+    toys.even_clock(monkeypatch)
     run(f"compress toy --keep 60% --data animals.txt --eval-tokens 300 --seed 3 {bound} -o small --json --device cpu")
     repeat = json.loads(capsys.readouterr().out)["repeat"]
     first = (here / "small").rename(here / "first")

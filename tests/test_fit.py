@@ -10,7 +10,8 @@ import toys
 from paredown import ParedownError
 from paredown.training.checkpoints import Checkpoints
 from paredown.training.fit import fit
-from paredown.training.objective import Objective, Phase, adamw
+from paredown.training.objective import Objective, Phase
+from paredown.training.optimizers import adamw
 from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
 

@@ -151,8 +151,13 @@ def test_a_student_may_be_a_bare_config_and_models_are_evaluated_through_their_o
     assert (
         paredown.evaluate(teacher, other, data=data("vit"), **QUICK)["models"][1]["quality"]["vit.parquet"]["kl"] > 1e-3
     )
+    student = paredown.distill(other, teacher=teacher, data=data("vit"), steps=2, **QUICK)
+    assert list(student.processor.image_mean) == [0.5] * 3
+    assert student.record["models"][1]["quality"]["vit.parquet"]["kl"] < 1e-6
+    pictures.save("clip", tmp_path / "clip")
+    processor.save_pretrained(other := pictures.save("clip", tmp_path / "other clip"))
     with pytest.raises(ParedownError, match="different image processors"):
-        paredown.distill(other, teacher=teacher, data=data("vit"), steps=2, **QUICK)
+        paredown.distill(other, teacher=tmp_path / "clip", data=data("clip"), steps=2, **QUICK)
 
 
 @pytest.mark.parametrize(

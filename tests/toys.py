@@ -1,8 +1,10 @@
 """Tiny models, a tokenizer and text, all built on the spot."""
 
+import itertools
 import json
 import random
 import string
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -138,3 +140,11 @@ def random_ids(rows=2, length=12):
 def same_weights(one, other):
     first, second = one.state_dict(), other.state_dict()
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def even_clock(monkeypatch, tick=0.1):
+    """On a machine that slows down, a timed run stops early, and its recorded command then trains for longer."""
+    clock = SimpleNamespace(monotonic=itertools.count(0, tick).__next__)
+    for module in ("work", "training", "classifying"):
+        monkeypatch.setattr(f"paredown.commands.{module}.time", clock)
+    monkeypatch.setattr("paredown.training.fit.time", clock)

@@ -1,6 +1,7 @@
 """The commands as Python functions. Their keywords are the fields of the classes in `paredown.options`.
 
-A model is a hub name, a folder, a loaded transformers model or an earlier result. It is never changed.
+A model is a hub name, a folder, a loaded transformers model or an earlier result. It is never changed. An image
+classifier may be any module, with `input_shape=` and, to read images, `mean=` and `std=`.
 torch is imported on the first call, so that importing paredown costs nothing.
 """
 
@@ -9,18 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
     DataOptions,
-    DistillOptions,
     FinetuneOptions,
     GenerateOptions,
     InspectOptions,
     JobOptions,
     PruneOptions,
+    StudentOptions,
     build,
 )
 from paredown.recipes import read_recipe
@@ -28,7 +29,18 @@ from paredown.recipes import read_recipe
 if TYPE_CHECKING:
     from paredown.checkpoint.source import Result, Source
 
-_Readers = tuple[Any, Any]  # a tokenizer and an image processor, or None for a model's own
+
+class _Readers(NamedTuple):
+    """What turns data into a model's inputs. None stands for the model's own."""
+
+    tokenizer: Any = None
+    processor: Any = None
+    input_shape: Any = None  # of a plain module
+    mean: Any = None
+    std: Any = None
+
+
+_OWN = _Readers()
 
 
 def compress(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
@@ -36,7 +48,7 @@ def compress(model: Any, *, tokenizer: Any = None, processor: Any = None, **opti
 
     result = paredown.compress("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%", output="small")
     """
-    return _run_job("compress", model, None, (tokenizer, processor), build(CompressOptions, options))
+    return _run_job("compress", model, None, _readers(options, tokenizer, processor), build(CompressOptions, options))
 
 
 def prune(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
@@ -44,7 +56,7 @@ def prune(model: Any, *, tokenizer: Any = None, processor: Any = None, **options
 
     result = paredown.prune(model, keep=0.75, data="notes.txt")
     """
-    return _run_job("prune", model, None, (tokenizer, processor), build(PruneOptions, options))
+    return _run_job("prune", model, None, _readers(options, tokenizer, processor), build(PruneOptions, options))
 
 
 def distill(student: Any, *, teacher: Any, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
@@ -52,7 +64,9 @@ def distill(student: Any, *, teacher: Any, tokenizer: Any = None, processor: Any
 
     result = paredown.distill("small", teacher="large", tokens="2M", output="better")
     """
-    return _run_job("distill", teacher, student, (tokenizer, processor), build(DistillOptions, options))
+    return _run_job(
+        "distill", teacher, student, _readers(options, tokenizer, processor), build(StudentOptions, options)
+    )
 
 
 def finetune(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
@@ -60,7 +74,7 @@ def finetune(model: Any, *, tokenizer: Any = None, processor: Any = None, **opti
 
     result = paredown.finetune("small", data="corpus.txt", tokens="2M", output="better")
     """
-    return _run_job("finetune", model, None, (tokenizer, processor), build(FinetuneOptions, options))
+    return _run_job("finetune", model, None, _readers(options, tokenizer, processor), build(FinetuneOptions, options))
 
 
 def run(
@@ -70,12 +84,12 @@ def run(
 
     result = paredown.run("glm-4-9b-half", data="chats.jsonl", output="glm-small")
     """
-    readers = options.pop("tokenizer", None), options.pop("processor", None)
+    readers = _Readers(options.pop("tokenizer", None), options.pop("processor", None))
     checked = read_recipe(recipe, model, data, output, options)
     from paredown.commands.run import run
 
     with _running():
-        return run(checked, _source(checked.model, *readers))
+        return run(checked, _source(checked.model, readers))
 
 
 def load(model: str | PathLike[str], *, dtype: Any = None, device: Any = None) -> Any:
@@ -93,12 +107,12 @@ def evaluate(*models: Any, tokenizer: Any = None, processor: Any = None, **optio
 
     paredown.evaluate("large", "small", data="test.txt")["models"][1]["perplexity"]
     """
-    checked = build(DataOptions, options)
+    readers, checked = _readers(options, tokenizer, processor), build(DataOptions, options)
     from paredown.commands.evaluate import evaluate
 
     listed = [model for given in models for model in (given if isinstance(given, list | tuple) else [given])]
     with _running():
-        return evaluate(_sources(listed, (tokenizer, processor)), checked)
+        return evaluate(_sources(listed, readers), checked)
 
 
 def inspect(model: Any, **options: Any) -> dict[str, Any]:
@@ -131,7 +145,7 @@ def generate(
 
     pieces = []
     with _running():
-        for piece in generate(_source(model, tokenizer, processor), prompt, checked):
+        for piece in generate(_source(model, _Readers(tokenizer, processor)), prompt, checked):
             pieces.append(piece)
             if stream:
                 stream(piece)
@@ -140,25 +154,49 @@ def generate(
 
 def _run_job(command: str, original: Any, student: Any, readers: _Readers, options: JobOptions) -> Result:
     from paredown.checkpoint.pairs import fresh_student, is_bare
-    from paredown.commands.job import Job
+    from paredown.checkpoint.students import BUILT_IN, is_built_in, untrained
+    from paredown.commands.jobs import job_for
 
     with _running():
+        if command == "finetune" and is_built_in(original) and original in BUILT_IN:
+            return job_for(command, untrained(original, options.seed), None, options).run()
         if is_bare(student):
-            teacher = _source(original, *readers)
-            return Job(command, teacher, fresh_student(student, teacher, options.seed), options).run()
+            teacher = _source(original, readers)
+            return job_for(command, teacher, fresh_student(student, teacher, options.seed), options).run()
         source, *students = _sources([original] if student is None else [original, student], readers)
-        return Job(command, source, students[0] if students else None, options).run()
+        return job_for(command, source, students[0] if students else None, options).run()
+
+
+def _readers(options: dict[str, Any], tokenizer: Any = None, processor: Any = None) -> _Readers:
+    """Takes those of a plain module out of the options."""
+    return _Readers(tokenizer, processor, *(options.pop(name, None) for name in _Readers._fields[2:]))
 
 
 def _sources(models: list[Any], readers: _Readers) -> list[Source]:
     """Among several models, one that is named keeps its own tokenizer: it may well be a different one."""
-    return [_source(m, *() if len(models) > 1 and isinstance(m, str | PathLike) else readers) for m in models]
+    sources: list[Source] = []
+    for model in models:
+        first = sources[0] if sources and sources[0].classifies_images else None
+        sources.append(
+            _source(model, _OWN if len(models) > 1 and isinstance(model, str | PathLike) else readers, first)
+        )
+    return sources
 
 
-def _source(model: Any, tokenizer: Any = None, processor: Any = None) -> Source:
-    from paredown.checkpoint.source import Source
+def _source(model: Any, readers: _Readers = _OWN, first: Source | None = None) -> Source:
+    """A plain module that is given no inputs of its own takes those of the `first` model."""
+    from torch.nn import Module
 
-    return Source(model, tokenizer, processor)
+    from paredown.checkpoint.source import Source, is_transformers
+
+    if not isinstance(model, Module) or is_transformers(model):
+        return Source(model, readers.tokenizer, readers.processor)
+    from paredown.checkpoint.opaque import wrap
+
+    if first and readers.input_shape is None:
+        readers = _Readers(processor=first.processor, input_shape=first.pixels.shape)
+    wrapped, processor = wrap(model, readers.input_shape, readers.mean, readers.std, readers.processor)
+    return Source(wrapped, None, processor)
 
 
 @contextmanager

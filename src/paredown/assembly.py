@@ -15,12 +15,18 @@ from paredown.hardware import Hardware
 from paredown.structure import UNEVEN, Structure, block_shapes, sized_config, tower_config
 
 
-def skeleton(kind: Any, config: Any) -> Any:
-    """A model of the class `kind` in eval mode. Its parameters are on the meta device, and its buffers are real."""
+def outline(kind: Any, config: Any) -> Any:
+    """A model of the class `kind`, all on the meta device."""
     with torch.device("meta"):
         model = kind(copy.deepcopy(config))
         if hasattr(config, UNEVEN):
             _make_uneven(model)
+    return model
+
+
+def skeleton(kind: Any, config: Any) -> Any:
+    """A model of the class `kind` in eval mode. Its parameters are on the meta device, and its buffers are real."""
+    model = outline(kind, config)
     for path, module in model.named_modules():
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():

@@ -15,19 +15,25 @@ from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
     DataOptions,
-    DistillOptions,
     FinetuneOptions,
     GenerateOptions,
     InspectOptions,
     JobOptions,
     PruneOptions,
     RecipeOptions,
+    StudentOptions,
 )
 from paredown.report.terminal import printable, show_inspection, show_results
 from paredown.version import __version__
 
 Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
-Student = Annotated[str, arg(metavar="STUDENT", help="A hub name, a folder, or a config file for a new model.")]
+Student = Annotated[
+    str,
+    arg(
+        metavar="STUDENT",
+        help="A hub name, a folder, a config file, or same, lenet5, lenet5-half, resnet20 ... resnet110.",
+    ),
+]
 T = TypeVar("T")
 Flags = Annotated[T, arg(name="")]  # its fields become flags, with no prefix
 Json = Annotated[bool, arg(help="Print the result as JSON.")]
@@ -43,7 +49,7 @@ def prune(model: Model, /, options: Flags[PruneOptions], json: Json = False) -> 
     _job(api.prune, model, options, json)
 
 
-def distill(student: Student, /, teacher: Model, options: Flags[DistillOptions], json: Json = False) -> None:
+def distill(student: Student, /, teacher: Model, options: Flags[StudentOptions], json: Json = False) -> None:
     """Train a student on a teacher's predictions."""
     _job(api.distill, student, options, json, teacher=teacher)
 
@@ -133,6 +139,8 @@ def _finish(result: Any, output: str, json: bool) -> None:
     _show(result.record, show_results, json)
     if not json:
         print(printable(f"Saved to {output}. The report is {output.rstrip('/')}/report.html."))
+    if failure := result.record.get("failure"):
+        _exit(ParedownError(), failure, status=1)
 
 
 def _show(result: dict[str, Any], as_text: Callable[[dict[str, Any]], None], json: bool) -> None:

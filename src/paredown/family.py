@@ -116,6 +116,15 @@ class Bridge:
 
 
 @dataclass(frozen=True)
+class Stages:
+    """Of a convolutional network: lists of residual blocks, of which only the first may change the stream's size."""
+
+    blocks: Callable[[Any], list[str]]  # the path of each list, by the model
+    widths: Callable[[Any], list[int]]  # the same
+    resize: Callable[[Any, list[int], list[int]], None]  # writes the depths and widths to a config
+
+
+@dataclass(frozen=True)
 class Family:
     """Everything that paredown knows about an architecture. Weights that a config leaves out may be listed."""
 
@@ -136,6 +145,12 @@ class Family:
     unused: str | None = None  # a regex for the tensors of such parts
     # Parts of a parameter's name, and what files have in their place. Only names with the first part are changed.
     stored: tuple[tuple[str, str], ...] = ()
+    stages: Stages | None = None
+
+    @property
+    def opaque(self) -> bool:
+        """An image classifier whose weights are not described. transformers loads and saves it whole."""
+        return not self.towers
 
     def stored_name(self, name: str) -> str:
         for part, replacement in self.stored if self.stored and self.stored[0][0] in name else ():

@@ -1,7 +1,7 @@
 """Where the work runs, in which precision, and roughly how fast."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -32,6 +32,11 @@ class Hardware:
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    @property
+    def exact(self) -> "Hardware":
+        """For placing a model that computes under `lower_precision`."""
+        return replace(self, dtype=torch.float32)
 
     def memory(self) -> int:
         """Bytes that the device has for this process."""
@@ -70,6 +75,11 @@ def choose_hardware(device: str | None = None, dtype: str | None = None, team: T
         raise ParedownError(f"--device {device} is not available to this build of torch. Leave it out, or use cpu.")
     dtype = dtype or ("bfloat16" if _has_bf16(chosen) else "float32")
     return Hardware(chosen, getattr(torch, dtype), pass_tokens=1024 if chosen.type == "cpu" else 8192, team=team)
+
+
+def lower_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """For a model whose weights stay in fp32, as those of batch norms must."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

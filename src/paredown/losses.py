@@ -59,6 +59,19 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return value, log_q.exp_().scatter_add_(1, index, log_q.new_full(index.shape, -1)).mul_(known)
 
 
+def taught_loss(
+    logits: Tensor, target: Tensor, labels: Tensor, options: Any, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """The weighted sums of those of the soft and the hard loss that the options ask for, and their one gradient."""
+    parts = []
+    if options.soft_weight:
+        parts.append((options.soft_weight, *divergence(logits, target, options.loss, temperature, options.jsd_beta)))
+    if options.hard_weight:
+        parts.append((options.hard_weight, *cross_entropy(logits, labels)))
+    first, *others = (gradient if weight == 1 else gradient.mul_(weight) for weight, _, gradient in parts)
+    return torch.stack([weight * values.sum() for weight, values, _ in parts]), sum(others, first)
+
+
 def _softened(logits: Tensor, temperature: float) -> Tensor:
     copy = logits.to(exact_dtype(logits), copy=True)
     return copy if temperature == 1 else copy.div_(temperature)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from tyro.conf import UseAppendAction, arg
 
 from paredown.errors import ParedownError
-from paredown.sizes import parse_bytes, parse_count, parse_seconds, parse_share, parse_size
+from paredown.sizes import parse_bytes, parse_count, parse_lengths, parse_seconds, parse_share, parse_size
 
 Sources = Annotated[list[str], UseAppendAction, arg(metavar="PATH|NAME")]
 Pairs = Annotated[list[str], UseAppendAction, arg(metavar="KEY=VALUE")]
@@ -18,11 +18,15 @@ Count = Annotated[int | str | None, arg(metavar="COUNT")]
 Number = Annotated[int | None, arg(metavar="INT")]
 Share = Annotated[float | str | None, arg(metavar="SHARE")]
 Folder = Annotated[str | None, arg(metavar="DIR")]
+Real = Annotated[float | None, arg(metavar="FLOAT")]
+Temperature = Annotated[float | None, arg(metavar="T")]  # of sampling, which may be 0
 Switch = Literal["auto", "on", "off"]
 GUIDANCE = 5.0  # as Janus's authors have it
 _MAY_BE_ZERO = {"seed", "own_tokens", "long_len", "lora", "save_every", "weight_decay", "anti_loop", "own_share"}
 _MAY_BE_ZERO |= {"on_policy", "soft_weight", "hard_weight", "hidden_weight", "attention_weight", "ignore_label"}
-_MAY_BE_ZERO |= {"draw_share", "vision_weight"}
+GENERATOR_WEIGHTS = "one_hot_weight", "activation_weight", "balance_weight", "statistics_weight", "disagreement_weight"
+GENERATOR_OPTIONS = (*GENERATOR_WEIGHTS, "generator_rate", "latent_size")
+_MAY_BE_ZERO |= {"shots", "replies", "draw_share", "vision_weight", *GENERATOR_WEIGHTS}
 # What applies to one kind of model alone.
 TEXT_OPTIONS = ("own_tokens", "own_share", "prompts", "on_policy", "easiest", "long_len", "cache", "vocab_size")
 IMAGE_OPTIONS = (
@@ -38,6 +42,7 @@ TALK_OPTIONS = (
     "train_vision",
     "vision_weight",
 )
+LANGUAGE_OPTIONS = ("windows", "tasks", "shots", "replies", "reply_tokens", "languages", "needle", "soak")
 DRAW_OPTIONS = ("draw_share", "guidance", "feature_model")
 _UPOP_OPTIONS = ("shrink", "allocation", "ratio", "search_steps", "search_rate", "retrain")
 _NOT_UPOP_OPTIONS = (
@@ -82,7 +87,7 @@ class DataOptions(RunOptions):
     eval_tokens: Count = None
     """Tokens measured from each held-out source."""
     eval_samples: Number = None
-    """The same in samples, for a model of images. None: 1000 on a CPU and 5000 on a GPU; a tenth for chats."""
+    """The same in images (None: 1000 on a CPU, 5000 on a GPU, a tenth for chats) or in questions (None: all)."""
     multi_scale: bool = False
     """Also score segmentation at six scales, mirrored too."""
     caption_prompt: Annotated[str, arg(metavar="TEXT")] = "Write a short caption."
@@ -97,12 +102,30 @@ class DataOptions(RunOptions):
     """For Janus: the CLIP or SigLIP that scores drawings, or none. None: google/siglip-base-patch16-224."""
     show_data: bool = False
     """Show held-out images and prompts in the report, in place of built-in ones."""
+    windows: Literal["apart", "rolling"] = "apart"
+    """How held-out text is cut. rolling is lm-eval's way, in which every token is predicted."""
+    tasks: Sources = field(default_factory=list)
+    """A file of multiple-choice questions, or tasks that lm-eval runs: arc_easy,piqa."""
+    shots: Number = None
+    """Worked examples before each question of lm-eval's. None: as its task says."""
+    replies: Number = None
+    """Chats of each held-out source to answer, for accuracy, BLEU and ROUGE. None: 16 on a CPU, 256 on a GPU."""
+    reply_tokens: Number = None
+    """The most tokens of an answer. None: 96, or 256 in eval where the references are long."""
+    speed: Switch = "auto"
+    """Measure speed, load time and memory. auto: unless --effort is fast."""
+    languages: Switch = "auto"
+    """Ask built-in questions in six languages. auto: if a report is written, and time is not short."""
+    needle: Annotated[str, arg(metavar="LENGTHS|auto|off")] = "auto"
+    """Hide a number in texts of these many tokens, and ask for it: 1k,4k,32k. auto: as --languages, but short."""
+    soak: Annotated[str | float | None, arg(metavar="TIME")] = None
+    """Let each model write for this long, and report memory growth, slowdown and failures: 10m."""
     quiet: bool = False
     """Show no plan and no progress."""
 
     @property
     def sources(self) -> list[str]:
-        listed = [source for name in ("data", "eval_data", "prompts") for source in getattr(self, name, ())]
+        listed = [source for name in ("data", "eval_data", "prompts", "tasks") for source in getattr(self, name, ())]
         return listed + [path for path in (self.images, self.classes, getattr(self, "questions", None)) if path]
 
 
@@ -190,7 +213,7 @@ class PruneOptions(JobOptions, ShapeOptions):
     """For upop: what remains of a component: attention=70%, vision.mlp=40%. The others meet --keep."""
     search_steps: Number = None
     """For upop: steps of the search. None: 200 on a CPU and 2000 on a GPU, or half of a time limit."""
-    search_rate: Annotated[float | None, arg(metavar="FLOAT")] = None
+    search_rate: Real = None
     """For upop: peak learning rate of the search. None: in proportion to the size of the weights."""
     sweep: Sizes = field(default_factory=list)
     """Also prune to these sizes, only to plot quality against size in the report: 80%,60%,40%."""
@@ -208,13 +231,13 @@ class TrainOptions(JobOptions):
     """Train on this many tokens: 500k, 2M."""
     steps: Number = None
     """Train for this many steps."""
-    epochs: Annotated[float | None, arg(metavar="FLOAT")] = None
+    epochs: Real = None
     """Train for this many passes over the data."""
     max_time: Annotated[str | float | None, arg(metavar="TIME")] = None
     """Fit all stages into this time: 90s, 10m, 2h. With no other bound: 8m, and more for large models."""
     batch_tokens: Count = None
     """Tokens in one step."""
-    learning_rate: Annotated[float | None, arg(metavar="FLOAT")] = None
+    learning_rate: Real = None
     """Peak learning rate. None: in proportion to the size of the weights."""
     warmup_steps: Number = None
     """Steps over which the rate rises. None: a fiftieth of them, and at least 4."""
@@ -268,13 +291,13 @@ class DistillOptions(TrainOptions):
     """Weight of the divergence from the teacher's predictions."""
     hard_weight: float = 0.0
     """Weight of the cross-entropy with the data's own tokens or labels."""
-    hidden_weight: Annotated[float | None, arg(metavar="FLOAT")] = None
-    """Weight of the loss on hidden states. None: 0 for text, 16 for images, and 10 behind a frozen vision tower."""
+    hidden_weight: Real = None
+    """Weight of the loss on hidden states. None: 0 for text, and for images between 10 and 100, by the model."""
     hidden_loss: Literal["mse", "cosine", "hint"] = "mse"
     """mse and cosine compare every block's output; hint is mse on the middle block alone (FitNets)."""
     attention_weight: float = 0.0
     """Weight of the divergence between attention maps."""
-    vision_weight: Annotated[float | None, arg(metavar="FLOAT")] = None
+    vision_weight: Real = None
     """Weight of the MSE and cosine loss on a chat model's image features. None: 1, if its vision tower is trained."""
     prompts: Sources = field(default_factory=list)
     """Prompts for the teacher to answer, or for Janus to draw: rows as in --data, or a text file with one a line."""
@@ -300,6 +323,28 @@ class DistillOptions(TrainOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StudentOptions(DistillOptions):
+    """Of `distill`, which alone can choose how images are generated."""
+
+    method: Literal["replay", "dafl", "noise"] = "replay"
+    """For an image classifier without data: paredown's generator, DAFL as published, or plain noise to compare with."""
+    one_hot_weight: Real = None
+    """Weight of the generator's loss for a clear class. This and the next four are off at 0. None: by --method."""
+    activation_weight: Real = None
+    """Weight of its loss for strong features."""
+    balance_weight: Real = None
+    """Weight of its loss for equally many images of each class."""
+    statistics_weight: Real = None
+    """For replay: weight of its loss for the statistics that the teacher's batch norms remember."""
+    disagreement_weight: Real = None
+    """For replay: weight of its loss for images on which the student errs."""
+    generator_rate: Real = None
+    """The generator's learning rate."""
+    latent_size: Number = None
+    """For dafl: the size of the generator's random input."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class CompressOptions(DistillOptions, PruneOptions):
     retrain: Literal["labels", "teacher"] = "labels"
     """After upop: train on the data's labels, as published, or distil from the original."""
@@ -309,7 +354,7 @@ class CompressOptions(DistillOptions, PruneOptions):
 class GenerateOptions(RunOptions):
     max_new_tokens: int = 256
     """Stop after this many tokens."""
-    temperature: Annotated[float | None, arg(metavar="FLOAT")] = None
+    temperature: Temperature = None
     """Sample at this temperature. 0: always take the likeliest token. None: 0 for text, and 1 for a drawing."""
     system: Annotated[str | None, arg(metavar="TEXT")] = None
     """A system message."""
@@ -438,7 +483,14 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return value if value == "auto" else parse_count(value, flag(name))
     elif kind is bool:
         _require(isinstance(value, bool), name, value, "true or false")
-    elif name == "max_time":
+    elif name == "needle":
+        text = (
+            ",".join(map(str, value))
+            if isinstance(value, list | tuple)
+            else {True: "auto", False: "off"}.get(value, value)
+        )
+        return text if text in ("auto", "off") else ",".join(map(str, parse_lengths(text)))
+    elif name in ("max_time", "soak"):
         return parse_seconds(value, flag(name))
     elif kind is Count:
         return 0 if name in _MAY_BE_ZERO and value in (0, "0") else parse_count(value, flag(name))
@@ -448,7 +500,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return share
     elif kind is Switch and isinstance(value, bool):  # which is how YAML reads on and off
         return "on" if value else "off"
-    elif choices := _choices(kind):
+    elif choices := choices_of(kind):
         _require(value in choices, name, value, f"one of {', '.join(choices)}")
     elif name == "jsd_beta":
         hint = "between 0 and 1; at either end the loss is zero, so use --loss forward_kl or reverse_kl there"
@@ -456,21 +508,14 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     elif kind in (int, Number):
         least = 8 if name == "seq_len" else int(name not in _MAY_BE_ZERO)
         _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
-    elif kind is float or name in (
-        "temperature",
-        "epochs",
-        "learning_rate",
-        "search_rate",
-        "hidden_weight",
-        "vision_weight",
-    ):
-        may_be_zero = name in _MAY_BE_ZERO or (name == "temperature" and kind is not float)  # generation's is optional
+    elif kind in (float, Real, Temperature):
+        may_be_zero = name in _MAY_BE_ZERO or kind is Temperature
         valid = isinstance(value, int | float) and (0 < value < 1e9 or (may_be_zero and value == 0))
         _require(valid, name, value, "a number, 0 or more" if may_be_zero else "a number above 0")
     return value
 
 
-def _choices(kind: Any) -> tuple[str, ...]:
+def choices_of(kind: Any) -> tuple[str, ...]:
     return next((get_args(part) for part in (kind, *get_args(kind)) if get_origin(part) is Literal), ())
 
 

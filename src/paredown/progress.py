@@ -29,7 +29,7 @@ class Progress:
         self.console.print(message)
 
     @contextmanager
-    def stage(self, title: str, total: float) -> Iterator[Advance]:
+    def stage(self, title: str, total: float, part_of: str = "") -> Iterator[Advance]:
         """Yield a function that takes the amount of `total` that has just been done."""
         start = logged = time.monotonic()
         done = 0.0
@@ -55,5 +55,5 @@ class Progress:
             if live:
                 bars.stop()
         elapsed = time.monotonic() - start
-        self.seconds[title] = self.seconds.get(title, 0.0) + elapsed
+        self.seconds[part_of or title] = self.seconds.get(part_of or title, 0.0) + elapsed
         self.say(f"{title}: done in {format_seconds(elapsed)}")

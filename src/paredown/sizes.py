@@ -53,6 +53,10 @@ def parse_count(value: str | float, flag: str) -> int:
     return int(number * _COUNTS[unit])
 
 
+def parse_lengths(value: str | int) -> list[int]:
+    return sorted({parse_count(part, "--needle") for part in str(value).split(",")})
+
+
 def parse_bytes(value: str, flag: str) -> int:
     number, unit = _split(value)
     if unit not in _BYTES or number <= 0:

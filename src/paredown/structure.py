@@ -193,7 +193,7 @@ class Structure:
     def _describe(self, name: str, sizes: Sequence[int]) -> Weight:
         if name in self.family.weights:
             return Weight(_parse(self.family.weights[name], sizes), name)
-        if self.family.is_frozen(name):
+        if self.family.opaque or self.family.is_frozen(name):
             return Weight(_parse(",".join("?" * len(sizes)), sizes), name)
         for tower in self.family.towers:
             block, _, local = name.removeprefix(tower.blocks + ".").partition(".")

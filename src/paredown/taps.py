@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def _on_first(function: Tap, position: int) -> Callable[..., Any]:
         value = inputs_and_output[position]
         if isinstance(value, Tensor):
             return function(value)
+        if not (isinstance(value, tuple | list | ModelOutput) and value and isinstance(value[0], Tensor)):
+            return None
         changed = function(value[0])
         return None if changed is None else (changed, *value[1:])
 

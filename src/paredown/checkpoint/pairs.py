@@ -13,10 +13,18 @@ from transformers import PreTrainedConfig
 
 from paredown.assembly import skeleton
 from paredown.checkpoint.chatting import name_tokens
-from paredown.checkpoint.source import TOKENIZER_FILES, Source, model_class, read_config
+from paredown.checkpoint.source import TOKENIZER_FILES, Source, read_config
+from paredown.checkpoint.students import (
+    SAME,
+    adopt_classes_and_pixels,
+    built_in_config,
+    is_built_in,
+    new_model,
+    started_anew,
+)
 from paredown.checkpoint.weights import ENTRIES, Read
 from paredown.data.reading import public_name
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ParedownError
 from paredown.families import family_of
 from paredown.plan import VERSION, Plan
 from paredown.structure import Structure, sized_config
@@ -27,8 +35,8 @@ _STRANGERS = 0.01  # the share of a chat model's tokens that its teacher may lac
 
 def is_bare(student: Any) -> bool:
     """A config alone. A folder with a tokenizer and no weights is more likely a download that broke off."""
-    if not isinstance(student, str | os.PathLike):
-        return isinstance(student, PreTrainedConfig)
+    if is_built_in(student) or not isinstance(student, str | os.PathLike):
+        return isinstance(student, str | PreTrainedConfig)
     path = Path(student).expanduser()
     others = (*ENTRIES, "*.safetensors", "*.bin", "*processor_config.json", *TOKENIZER_FILES)
     if path.is_dir():
@@ -39,26 +47,28 @@ def is_bare(student: Any) -> bool:
 def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
     """Random weights, with the teacher's tokenizer, special tokens and licence."""
     name, config = "a new model", copy.deepcopy(bare)
-    if not isinstance(bare, PreTrainedConfig):
+    if is_built_in(bare):
+        name, config = bare, copy.deepcopy(teacher.structure.config) if bare == SAME else built_in_config(bare)
+    elif not isinstance(bare, PreTrainedConfig):
         path, name = Path(bare).expanduser(), public_name(os.fspath(bare))
         config = read_config(path / "config.json" if path.is_dir() else path, name)[0]
     same = config.model_type == teacher.structure.config.model_type
     family = family_of(config.model_type, name, teacher.structure.family.kind if same else None)
+    if family.task != teacher.structure.family.task and family.opaque:
+        raise ParedownError(f"{name} classifies images, and {teacher.name} does not. Give models of one task.")
     _adopt_outputs(config, teacher, name)
     if teacher.task.talks and same:
         config = _with_image_tokens_of(teacher, config)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        try:
-            model = model_class(family, config)._from_config(config, dtype=teacher.dtype).eval()
-        except (ValueError, RuntimeError) as error:
-            raise ParedownError(f"No model can be built from {name}: {first_line(error)}.") from error
+    if family.kind == "Wrapped":
+        model = started_anew(teacher, seed)
+    else:
+        model = new_model(config, family.kind, name, seed, teacher.dtype)
     model.name_or_path = teacher.location
     if teacher.generation_config is not None:
         model.generation_config = copy.deepcopy(teacher.generation_config)
     if same and family.frozen:
         model.load_state_dict(teacher.read(filter(family.is_frozen, teacher.structure.names())), strict=False)
-    own = teacher.given_tokenizer or teacher.layout
+    own = teacher.given_tokenizer or teacher.layout or teacher.opaque or family.opaque
     student = Source(model, teacher.tokenizer if own else None, teacher.processor if own else teacher.given_processor)
     student.name, student.fresh = name, True
     return student
@@ -66,7 +76,9 @@ def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
 
 def _adopt_outputs(config: Any, teacher: Source, name: str) -> None:
     theirs = teacher.structure.config
-    if teacher.task.sees and "labels" in teacher.structure.family.dims:
+    if teacher.classifies_images:
+        adopt_classes_and_pixels(config, teacher)
+    elif teacher.task.sees and "labels" in teacher.structure.family.dims:
         config.id2label, config.label2id = theirs.id2label, theirs.label2id
         vars(config).update({key: value for key, value in vars(theirs).items() if key == "ignore_label"})
     if teacher.tokenizer is None or not hasattr(text := getattr(config, "text_config", config), "vocab_size"):

@@ -10,6 +10,8 @@ from transformers.utils import logging
 
 from paredown.errors import ParedownError, first_line
 
+_NOT_TIMM = {"image_processor_filename": "preprocessor_config.json"}  # even where config.json has timm's settings
+
 
 def split_processor(tokenizer: Any, processor: Any, talks: bool) -> tuple[Any, Any]:
     """The tokenizer and the image processor. What AutoProcessor gives may hold both; a chat model needs it whole."""
@@ -31,8 +33,9 @@ def read_processor(folder: Path | None, name: str, loaded: bool, talks: bool) ->
     before = logging.get_verbosity()
     logging.set_verbosity_error()  # it would advise installing torchvision
     try:
-        kind = AutoProcessor if talks else AutoImageProcessor
-        return kind.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        if talks:
+            return AutoProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False, **_NOT_TIMM)
     except (OSError, ValueError, ImportError, AttributeError) as error:
         raise ParedownError(f"The image processor of {name} cannot be loaded: {first_line(error)}.") from error
     finally:

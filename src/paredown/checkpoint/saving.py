@@ -3,24 +3,22 @@
 import copy
 import json
 import shutil
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_model, save_file, save_model
 from torch import Tensor
 from transformers import AutoTokenizer
 
 from paredown.assembly import skeleton
 from paredown.checkpoint.processors import changed, same_pixels
-from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source
+from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source, checksum, unwrapped
 from paredown.data.dialogue import Dialogue
 from paredown.data.samples import Encoder
 from paredown.errors import ParedownError
-from paredown.shelf import as_bytes
 
 _PROBE = "Zoë's 3 cats, 你好!"
 
@@ -31,8 +29,11 @@ class Saved:
     model: Any  # as a stock reload gives it; mapped from the files, so it takes no memory until it is used
 
     @classmethod
-    def open(cls, folder: Any) -> "Saved":
-        """One that has been verified before."""
+    def open(cls, folder: Any, like: Source | None = None) -> "Saved":
+        """One that has been verified before. A user's own module can only be read into one `like` it."""
+        if like and unwrapped(like.skeleton) is not like.skeleton:
+            load_model(unwrapped(model := copy.deepcopy(like.model)), folder / "model.safetensors")
+            return cls(Source(model, processor=like.processor), model)
         source = Source(folder)
         return cls(source, source.model)
 
@@ -49,10 +50,9 @@ class Writer:
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            if not all(bound.isfinite() for bound in tensor.aminmax()):
-                raise ParedownError(f"{name} holds values that are not finite in {tensor.dtype}, so it was not saved.")
+            _check_finite(name, tensor)
             self.waiting[name] = tensor.detach().cpu().contiguous()
-            self.checksums[name] = zlib.crc32(as_bytes(self.waiting[name]))
+            self.checksums[name] = checksum(self.waiting[name])
             self.size, self.dtype = self.size + tensor.nbytes, tensor.dtype
         if sum(tensor.nbytes for tensor in self.waiting.values()) >= self.shard:
             self._flush()
@@ -94,11 +94,7 @@ class Writer:
         saved = Source(self.folder)
         saved.name, wrong = "the saved model", []
         for group in saved.structure.groups():
-            wrong += [
-                name
-                for name, tensor in saved.read(group).items()
-                if zlib.crc32(as_bytes(tensor)) != self.checksums[name]
-            ]
+            wrong += [name for name, tensor in saved.read(group).items() if checksum(tensor) != self.checksums[name]]
         if not saved.is_stock:
             model = saved.model
         else:
@@ -118,9 +114,41 @@ class Writer:
                 wrong.append("the tokenizer or its chat template")
         if processor is not None and not same_pixels(processor, saved.processor):
             wrong.append("the image processor")
-        if wrong:
-            raise ParedownError(f"The saved model differs after a reload, in {wrong[0]}, so it was not delivered.")
+        _check_same(wrong)
         return Saved(saved, model)
+
+
+def save_whole(model: Any, source: Source, folder: Path) -> Saved:
+    """A classifier that is in memory, with the processor and licence of the `source` that it is a copy of."""
+    tensors = model.to("cpu", source.dtype, memory_format=torch.contiguous_format).state_dict()
+    for name, tensor in tensors.items():
+        _check_finite(name, tensor)
+    if not source.opaque:
+        (writer := Writer(folder, stored_name=source.structure.family.stored_name)).add(tensors)
+        return writer.finish(source.structure.config, source)
+    if unwrapped(model) is model:
+        model.save_pretrained(folder)
+    else:
+        model.config.save_pretrained(folder)
+        save_model(unwrapped(model), str(folder / "model.safetensors"))
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", file)
+    _save_readers(source, None, folder)
+    saved = Saved.open(folder, source)
+    reloaded = saved.model.state_dict()
+    wrong = [name for name, tensor in tensors.items() if checksum(tensor) != checksum(reloaded[name])]
+    _check_same(wrong + ["the image processor"] * (not same_pixels(source.processor, saved.source.processor)))
+    return saved
+
+
+def _check_finite(name: str, tensor: Tensor) -> None:
+    if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
+        raise ParedownError(f"{name} holds values that are not finite in {tensor.dtype}, so it was not saved.")
+
+
+def _check_same(wrong: list[str]) -> None:
+    if wrong:
+        raise ParedownError(f"The saved model differs after a reload, in {wrong[0]}, so it was not delivered.")
 
 
 def _save_readers(source: Source, tokenizer: Any, folder: Path) -> Any:

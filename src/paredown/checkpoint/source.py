@@ -17,9 +17,9 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from paredown.assembly import assemble, fill, skeleton
+from paredown.assembly import assemble, fill, outline, skeleton
 from paredown.checkpoint.chatting import for_drawing, live_model, name_tokens
 from paredown.checkpoint.delivery import RECORD
 from paredown.checkpoint.layouts import LAYOUTS, Layout
@@ -36,6 +36,7 @@ from paredown.paging import placed
 from paredown.shelf import as_bytes
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
+from paredown.tasks.pixels import Pixels
 
 # What travels unchanged from the source to every folder that is made from it.
 TOKENIZER_FILES = (
@@ -81,18 +82,20 @@ class Source:
             from paredown.checkpoint.segmenter import read_segmenter
 
             model, processor = read_segmenter(published)
+        elif isinstance(model, str | os.PathLike) and _is_weight_file(file := Path(model).expanduser()):
+            model, processor = _opaque().read_cifar_resnet(file)
         self.given_model = None if isinstance(model, str | os.PathLike) else model
         self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
             config, self.layout = read_config(_fetch(self.location, ("config.json",)) / "config.json", self.location)
-        elif hasattr(model, "config") and isinstance(model, torch.nn.Module):
+        elif is_transformers(model):
             self.location, config = model.name_or_path, model.config
         else:
             raise ParedownError(
                 f"A {type(model).__name__} is not a model. Give a hub name, a folder or a loaded model."
             )
-        self.name = public_name(self.location) or type(model).__name__
+        self.name = public_name(self.location) or type(unwrapped(model)).__name__
         named = type(model).__name__ if self.given_model is not None else (config.architectures or [None])[0]
         family = family_of(config.model_type, self.name, named)
         if getattr(config, "quantization_config", None):
@@ -117,7 +120,7 @@ class Source:
             config = family.live(config)
         if self.layout and self.layout.processor and self.folder and (self.folder / "tokenizer.json").is_file():
             name_tokens(config, self.processor)
-        self.skeleton = self.given_model or skeleton(kind, config)
+        self.skeleton = self.given_model or (outline if family.opaque else skeleton)(kind, config)
         self.structure = Structure(family, self.skeleton)
         if family.unused:
             self.structure.spare = skeleton(kind, published).num_parameters() - self.structure.count()
@@ -155,6 +158,23 @@ class Source:
     def encoder(self, length: int) -> Encoder:
         return self.task.encoder(self, length)
 
+    @cached_property
+    def pixels(self) -> Pixels:
+        return Pixels.of(self.processor, self.structure.config, self.name)
+
+    @property
+    def classifies_images(self) -> bool:
+        return self.task is TASKS["image classification"]
+
+    @property
+    def guessed_pixels(self) -> bool:
+        """It is a user's own module, of whose inputs only the shape is known."""
+        return not getattr(self.structure.config, "knows_pixels", True)
+
+    @property
+    def opaque(self) -> bool:
+        return self.structure.family.opaque
+
     @property
     def writes(self) -> bool:
         return self.task.generates or self.task.talks
@@ -187,6 +207,9 @@ class Source:
             return self.given_processor
         if self.layout and self.layout.processor and self.folder:
             return self.layout.processor(self.folder)
+        own = self.folder and (self.folder / "preprocessor_config.json").is_file()
+        if hasattr(self.structure.config, "pretrained_cfg") and not own:
+            return _opaque().timm_processor(self.structure.config)
         return read_processor(self.folder, self.name, self.given_model is not None, self.task.talks)
 
     @cached_property
@@ -224,17 +247,28 @@ class Source:
             if self.task.generates and self.structure.config.tie_word_embeddings and not self.structure.tied:
                 raise false_tie(self.name)
             return lambda names: {name: self.skeleton.get_parameter(name).detach().cpu() for name in names}
+        if self.opaque:
+            tensors = self.model.state_dict()
+            return lambda names: {name: tensors[name] for name in names}
+        return Weights(self._with_weights(), self.name, self.structure, self.layout).read
+
+    def weight_files(self) -> list[Path]:
+        with explained(self.name):
+            return weight_files(self._with_weights())
+
+    def _with_weights(self) -> Path:
         folder = _fetch(self.location, ("config.json",))
         if not Path(self.location).expanduser().is_dir():
             with explained(self.name):
                 _download_weights(self.location, folder)
-        return Weights(folder, self.name, self.structure, self.layout).read
+        return folder
 
     @cached_property
     def fingerprint(self) -> str:
         """Of all that its predictions depend on."""
         config = {key: value for key, value in self.structure.config.to_dict().items() if key not in _INCIDENTAL}
-        sums = [zlib.crc32(as_bytes(t.contiguous())) for g in self.structure.groups() for t in self.read(g).values()]
+        tensors = (tensor for group in self.structure.groups() for tensor in self.read(group).values())
+        sums = [checksum(t) for t in (self.model.state_dict().values() if self.opaque else tensors)]
         return digest((json.dumps(config, sort_keys=True, default=str), sums)).hex()[:16]
 
     @cached_property
@@ -258,13 +292,22 @@ class Source:
     @cached_property
     def model(self) -> Any:
         """In its stored precision. Never changed: all work is done on copies."""
-        model = assemble(self.structure.kind, self.structure.config, self.read(chain(*self.structure.groups())))
+        kind, config = self.structure.kind, self.structure.config
+        if self.opaque and self.given_model is not None:
+            return self.given_model
+        if self.opaque:
+            model = _opaque().load_opaque(kind, config, self._with_weights(), self.name)
+        else:
+            model = assemble(kind, config, self.read(chain(*self.structure.groups())))
         model.name_or_path = self.location
         return self._generating(model)
 
     @contextmanager
     def placed(self, hardware: Hardware, whole: bool = True) -> Iterator[Any]:
         """A frozen copy on the device. Unless it is `whole`, it holds one block at a time."""
+        if self.opaque:  # it computes under autocast
+            yield hardware.exact.place(self.model)
+            return
         if whole and self.given_model is not None:
             yield hardware.place(self.given_model)
             return
@@ -282,6 +325,8 @@ def load(source: Source, dtype: torch.dtype | str | None, device: Any) -> Any:
     model = source.model
     if dtype not in (None, "auto"):
         model.config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        if source.opaque:
+            return model.to(device, model.config.dtype)
         fill(model, {name: parameter.detach().to(model.config.dtype) for name, parameter in model.named_parameters()})
     return model.to(device)
 
@@ -309,6 +354,14 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
         published = json.loads(file.read_bytes())
         if layout := LAYOUTS.get(published.get("model_type")):
             return layout.config(published), layout
+        if "pretrained_cfg" in published:
+            _opaque().check_timm(location)
+            published["model_type"] = "timm_wrapper"
+        if published.get("model_type") == "paredown_module":
+            raise ParedownError(
+                f"{location} holds the weights of a {published['module']}, whose code only you have. Build one, fill "
+                "it with safetensors.torch.load_model(module, 'model.safetensors'), and pass that with input_shape=."
+            )
         # The family is checked first, so that an unknown one is never met with an offer to run its code.
         family_of(published.get("model_type"), location)
         if published["model_type"].startswith(_OWN):
@@ -321,6 +374,32 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
         raise
     except Exception as error:  # config validation raises classes of its own
         raise ParedownError(f"The config.json of {location} is not valid: {first_line(error)}.") from error
+
+
+def is_transformers(model: Any) -> bool:
+    return isinstance(getattr(model, "config", None), PreTrainedConfig) and isinstance(model, torch.nn.Module)
+
+
+def unwrapped(model: Any) -> Any:
+    """The user's own module, if that is what it holds."""
+    return model.module if is_transformers(model) and model.config.model_type == "paredown_module" else model
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(as_bytes(tensor.detach().cpu().contiguous()))
+
+
+def _opaque() -> Any:
+    """Importing it takes a second, which no other model need wait for."""
+    return import_module("paredown.checkpoint.opaque")
+
+
+def _is_weight_file(path: Path) -> bool:
+    return (
+        path.is_file()
+        and path.suffix in (".safetensors", ".th", ".pt", ".pth")
+        and not path.with_name("config.json").exists()
+    )
 
 
 def _segmenter_checkpoint(location: str | os.PathLike[str]) -> Path | None:

@@ -36,7 +36,7 @@ class Weights:
         self.present = {structure.family.stored_name(name): name for name in structure.weights}
         with explained(self.name):
             for file in weight_files(folder):
-                self.files |= {self._modern(key): (file, key) for key in _open(file)[0]}
+                self.files |= {self._modern(key): (file, key) for key in open_tensors(file)[0]}
         origins = {name: self._origin(name)[0] for name in structure.weights}
         ignored = "|".join(filter(None, (_BUFFERS, layout.ignored if layout else None, structure.family.unused)))
         for name, owner in structure.tied.items():  # a checkpoint may hold either name, or both
@@ -58,7 +58,7 @@ class Weights:
                 origin, take = self._origin(name)
                 file, key = self.files[origin]
                 if file not in opened:
-                    opened[file] = _open(file)[1]
+                    opened[file] = open_tensors(file)[1]
                 tensors[name] = take(opened[file](key))
                 self.dtype = self.dtype or tensors[name].dtype
                 tensors[name] = tensors[name].to(self.dtype)
@@ -83,11 +83,15 @@ class Weights:
         return next(known, self.present.get(key, key))
 
     def _require(self, fault: str, keys: Iterable[str]) -> None:
-        if keys := sorted(keys):
-            raise ParedownError(
-                f"The weights of {self.name} do not match its config: {len(keys)} {fault} tensors, such as {keys[0]}. "
-                f"Use a complete checkpoint of a {self.structure.kind.__name__}."
-            )
+        require_matching(self.name, self.structure.kind, fault, keys)
+
+
+def require_matching(name: str, kind: Any, fault: str, keys: Iterable[str]) -> None:
+    if keys := sorted(keys):
+        raise ParedownError(
+            f"The weights of {name} do not match its config: {len(keys)} {fault} tensors, such as {keys[0]}. "
+            f"Use a complete checkpoint of a {kind.__name__}."
+        )
 
 
 @contextmanager
@@ -118,7 +122,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / Path(name).name for name in sorted(set(json.loads(entry.read_bytes())["weight_map"].values()))]
 
 
-def _open(file: Path) -> tuple[Iterable[str], Callable[[str], Tensor]]:
+def open_tensors(file: Path) -> tuple[Iterable[str], Callable[[str], Tensor]]:
     if file.suffix == ".safetensors":
         mapped: Any = safe_open(file, "pt")
         return mapped.keys(), mapped.get_tensor

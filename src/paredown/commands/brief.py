@@ -1,14 +1,14 @@
 """What a job is to do, as far as its options, configs and data settle that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.pairs import in_vocabulary_of, plan_between
 from paredown.checkpoint.source import Source, check_comparable
-from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens
+from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, is_quick, is_short
 from paredown.commands.checks import check_data, check_training, learns_labels
+from paredown.commands.inventing import placeholders
 from paredown.commands.pictures import (
     batch_size,
     check_metrics,
@@ -18,33 +18,35 @@ from paredown.commands.pictures import (
     validated_tokens,
     with_defaults,
 )
-from paredown.commands.record import new_record
+from paredown.commands.record import public_options
 from paredown.commands.resources import fit_memory
+from paredown.commands.syllabus import Syllabus, examiner, without_choices
 from paredown.commands.talks import choose_judge, mix, readings, remembers, talk_defaults, tiled
 from paredown.commands.trimming import kept_tokens
+from paredown.commands.work import Work
 from paredown.data.corpus import divide
 from paredown.data.reading import Reading, read
 from paredown.data.writing import answerable
 from paredown.distillation.setup import Setup, choose_setup
 from paredown.errors import ParedownError
-from paredown.hardware import Hardware, choose_hardware
+from paredown.hardware import Hardware
 from paredown.options import (
+    GENERATOR_OPTIONS,
     CompressOptions,
     DistillOptions,
     FinetuneOptions,
     JobOptions,
     Options,
     PruneOptions,
+    StudentOptions,
     TrainOptions,
     flag,
     given,
 )
 from paredown.plan import Plan
-from paredown.processes import ALONE, join_team
-from paredown.progress import Progress
+from paredown.processes import ALONE
 from paredown.pruning.shapes import Candidate, Shapes
 from paredown.pruning.upop import Masks
-from paredown.sizes import parse_bytes
 from paredown.tasks.images import Eye
 from paredown.tasks.talks import Listener
 
@@ -64,42 +66,49 @@ class Target:
     masks: Masks | None = None
 
 
-class Brief:
-    """Creating one makes every check that needs no weights.
-
-    `source` is the original, which is pruned, or teaches the `student`, or is fine-tuned.
-    """
-
+class Brief(Work):
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
         if isinstance(options, FinetuneOptions) and options.new_head:
             from paredown.checkpoint.heads import with_new_head
 
             source = with_new_head(source, options)
-        self.command, self.source, self.student = command, source, student
-        self.asked, self.options = options, settled(_implied(options), source)  # as given, and with all defaults
-        self.base = student or source  # whose tokenizer and licence the output takes
-        self.team = join_team()
-        inputs = [source.location, self.base.location, *options.sources]
-        self.delivery = Delivery(options.output, options.overwrite, inputs, self.team)
-        hardware = choose_hardware(options.device, options.dtype, self.team)
-        limits = [parse_bytes(options.max_memory, "--max-memory")] if options.max_memory else []
-        most_memory = min(limits + self.team.gather(hardware.memory()))  # all must choose the same setup
-        self.hardware = replace(hardware, context=min(source.context, self.base.context), most_memory=most_memory)
-        self.progress = Progress(options.quiet or not self.team.is_chief)
-        self.record = new_record(command, settled(options, source), self.hardware)
-        source, *students = tiled([source, *filter(None, [student])], options, self.hardware, self.record["notes"])
+        if unfit := given(options, ("method", *GENERATOR_OPTIONS) if isinstance(options, StudentOptions) else ()):
+            raise ParedownError(f"{flag(unfit[0])} is for an image classifier that has no --data. Leave it out.")
+        super().__init__(command, source, student, options)
+        self.options = settled(_implied(options), source)
+        self.record["options"] = public_options(settled(options, source))
+        self.invents = source.classifies_images and isinstance(options, PruneOptions) and not options.data
+        source, *students = tiled([source, *filter(None, [self.student])], options, self.hardware, self.record["notes"])
         self.source, self.student = source, (student := next(iter(students), None))
-        self.base, self.remembers = student or source, False  # the latter: each image is looked at only once
+        self.remembers = False  # each image is looked at only once
         self.models = self._paired(student) if student else {"original": source}
         self.length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
-        read = reader(self.base, options)
+        read = reader(self.base, options, self.invents)
         self._settle()
         if isinstance(self.options, TrainOptions):
             check_training(self.options, self.base, self.hardware, self.encoder.length)
-        self._read(read)
+        data, self.held_out = (
+            list(map(read, options.data)),
+            [read(name, held_out=True) for name in without_choices(options.eval_data, source)],
+        )
+        self._read_data([placeholders(source)] if self.invents else data)
         self._size()
+        time = "none" if is_quick(options) else "short" if is_short(options) else "enough"
+        self.syllabus = Syllabus.of(self.base, options, self.hardware, self.room.writes, time)
         self.judge = choose_judge(self.encoder, options, self.record["notes"])
         self.plan: Plan | None = plan_between(student, source) if student else None
+
+    @property
+    def retokenizes(self) -> bool:  # type: ignore[override]
+        return bool(self.tokens)
+
+    def foreseen(self) -> Source:
+        options, base, candidates = self.options, self.base, self.target.candidates
+        if not isinstance(options, PruneOptions) or (options.uneven and base.task.sees):  # no config holds those heads
+            return base
+        if base.task.talks:  # the largest of all its many shapes together would be the original's
+            return base.foreseen(max(candidates, key=lambda candidate: candidate.parameters).shape)
+        return base.foreseen({field: max(each.shape[field] for each in candidates) for field in candidates[0].shape})
 
     def _paired(self, student: Source) -> dict[str, Source]:
         """The models that the report starts with."""
@@ -137,15 +146,16 @@ class Brief:
         elif self.command == "finetune" and self.base.tokenizer.eos_token_id is not None:
             encoder.separator = [self.base.tokenizer.eos_token_id]
 
-    def _read(self, read_data: Callable[..., Reading]) -> None:
-        options, encoder = self.options, self.encoder
-        data, held_out = list(map(read_data, options.data)), [read_data(n, held_out=True) for n in options.eval_data]
+    def _read_data(self, data: list[Reading]) -> None:
+        options, encoder, held_out = self.options, self.encoder, self.held_out
         if isinstance(encoder, Listener):
             data = readings(encoder, self.asked, data, held_out)
         validated = validated_tokens(encoder, self.hardware) if isinstance(encoder, Eye) else VALIDATION_TOKENS * 3 // 4
-        self.corpus = divide(
-            data, held_out, encoder, default_eval_tokens(options, self.hardware), validated, options.seed
-        )
+        amounts = encoder, default_eval_tokens(options, self.hardware), validated, options.seed
+        self.corpus = divide(data, [] if self.invents else held_out, *amounts, examiner(encoder, options))
+        if self.invents and held_out:  # real images must not even change which generated ones are learnt from
+            real = divide([], held_out, *amounts)
+            self.corpus.held_out, self.corpus.notes = real.held_out, real.notes
         check_metrics(self.corpus.held_out.values())
         prompts = (read(name, options.column, prompts=True) for name in getattr(options, "prompts", ()))
         self.prompts = answerable(prompts, self.writer, self.corpus)
@@ -165,7 +175,7 @@ class Brief:
             self.cuts = any(target.cuts for target in (self.target, *self.sweep))
         trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.asks_to_write)
         self.room = fit_memory(source, self.parameters, self.cuts, trains, has_data, self.hardware)
-        check_data(options, source, self.corpus, self.room)
+        check_data(options, source, self.corpus, self.room, self.invents)
         self.teacher = source if isinstance(options, DistillOptions) and options.needs_teacher else None
         self.setup = self._choose_setup(options) if isinstance(options, TrainOptions) else None
         self.search = self._searching(self.target.options) if self.target.masks else None

@@ -7,6 +7,7 @@ from typing import Any
 from paredown.checkpoint.source import Source
 from paredown.commands.pictures import unwritten
 from paredown.commands.resources import Pace, Room, writing_rows
+from paredown.commands.syllabus import Syllabus
 from paredown.commands.talks import decoding_steps, exam_steps
 from paredown.data.corpus import OWN_SHARE, Corpus
 from paredown.data.samples import count_tokens
@@ -90,17 +91,12 @@ class Budget:
             "train": (self.training, self.training * self.training_cost * token),
             "evaluate": (
                 self.scoring,
-                self.scoring * (_SCORE * token + 1.3 * image) + (self.examining or self.answer_tokens * 3) * least,
+                self.scoring * (_SCORE * token + 1.3 * image) + self.examining * least,
             ),
         }
         tokens, seconds = stages["search" if self.search else "prune"]
         stages["sweep"] = self.sweep * tokens, self.sweep * seconds
         return {name: stage for name, stage in stages.items() if stage[0]}
-
-    @property
-    def answer_tokens(self) -> int:
-        """The length of the report's sample answers."""
-        return 96 if self.training and (self.max_time or _SHORT) >= _SHORT else 24
 
     @property
     def seconds(self) -> float:
@@ -138,6 +134,7 @@ def make_budget(
     length: int,
     cuts: bool,
     size: float,
+    syllabus: Syllabus,
     search_step: int = 0,
 ) -> Budget:
     """`cuts`: something is pruned that needs calibration. `size` is the student's, as a share of the source's.
@@ -145,7 +142,7 @@ def make_budget(
     `search_step` has the tokens of one step in each of UPop's searches together.
     """
     trains, parameters = isinstance(options, TrainOptions), source.structure.count()
-    max_time = _max_time(options, parameters) if isinstance(options, TrainOptions) else None
+    max_time = time_limit(options, parameters) if isinstance(options, TrainOptions) else None
     fixed_own, share = _fixed_own(options, source, corpus, room), own_share(options)
     calibration, search, sweep = 0, 0, len(getattr(options, "sweep", ()))
     if search_step and isinstance(options, PruneOptions):
@@ -160,13 +157,14 @@ def make_budget(
     own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS * room.writes
     sees, talks = source.task.sees, source.task.talks
     held_out = sum(map(count_tokens, corpus.held_out.values())) if sees else eval_tokens * len(corpus.held_out)
+    checked, checking = syllabus.work(corpus.held_out, room.hardware)
     plain = Budget(
         own=0,
         own_held_out=own_held_out,
         own_validation=own_validation * trains,
         calibration=calibration,
         training=0,
-        scoring=(2 + trains + sweep) * (held_out + own_held_out),
+        scoring=(2 + trains + sweep) * (held_out + own_held_out + checked),
         pace=pace,
         writing_rows=1 if sees else writing_rows(source, room.hardware, room.whole),
         neurons=source.structure.part().size("mlp"),
@@ -179,7 +177,7 @@ def make_budget(
         sweep=sweep,
         decoding=decoding_steps(corpus.validation, room.hardware) if talks else 0,
         examining=(2 + trains + sweep)
-        * sum(exam_steps(part, options, room.hardware) for part in corpus.held_out.values() if talks),
+        * (checking + sum(exam_steps(part, options, room.hardware) for part in corpus.held_out.values() if talks)),
         looks=1 + size * trains,
         glances=min(calibration // length, _glances(options, source)) if pace.image else 0,
     )
@@ -277,7 +275,7 @@ def _glances(options: JobOptions, source: Source) -> int:
     return round(patches / vision.tower.tokens(source.structure.config))
 
 
-def _max_time(options: TrainOptions, parameters: int) -> float | None:
+def time_limit(options: TrainOptions, parameters: int) -> float | None:
     if options.max_time or options.tokens or options.steps or options.epochs:
         return float(options.max_time) if options.max_time else None
     return 60.0 * round(8 * max(1, parameters / 150e6) ** 0.5)

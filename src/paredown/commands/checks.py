@@ -31,9 +31,9 @@ def check_training(options: TrainOptions, base: Source, hardware: Hardware, leng
             _check_folder(flag(name), Path(given).expanduser().resolve(), options.output)
 
 
-def check_data(options: JobOptions, source: Source, corpus: Corpus, room: Room) -> None:
+def check_data(options: JobOptions, source: Source, corpus: Corpus, room: Room, invents: bool) -> None:
     trains, distilling = isinstance(options, TrainOptions), options if isinstance(options, DistillOptions) else None
-    if not (room.writes or source.task.draws) and (options.asks_to_write or not options.data):
+    if not (room.writes or source.task.draws or invents) and (options.asks_to_write or not options.data):
         raise no_data(source)
     if trains and not distilling and not options.data:
         raise ParedownError("finetune needs something to learn from. Give --data, or use distill with a teacher.")
@@ -41,9 +41,13 @@ def check_data(options: JobOptions, source: Source, corpus: Corpus, room: Room) 
         raise ParedownError("--own-tokens 0 leaves nothing to learn from. Give --data, or leave it out.")
     if not room.writes and not (corpus.held_out and (corpus.validation or not (trains or source.task.sees))):
         raise ParedownError("The data is too small to hold a part out. Give more --data.")
+    check_labels(options, source, corpus)
+
+
+def check_labels(options: JobOptions, source: Source, corpus: Corpus) -> None:
     labelled = source.task.generates or any(sample.label >= 0 for sample in corpus.validation)
     if learns_labels(options) and not labelled:
-        fix = "leave out --hard-weight" if distilling else "use distill with a teacher"
+        fix = "leave out --hard-weight" if isinstance(options, DistillOptions) else "use distill with a teacher"
         fix = "leave out --method upop" if getattr(options, "method", None) == "upop" else fix
         column = getattr(source.task, "labels", "label")
         raise ParedownError(f"The data has no labels that the model knows. Add a column named {column}, or {fix}.")

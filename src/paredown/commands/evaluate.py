@@ -6,10 +6,11 @@ from typing import Any
 
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Source, check_comparable
-from paredown.commands.measuring import measure
+from paredown.commands.measuring import Measuring
 from paredown.commands.pictures import check_metrics, encoder_for, evaluated_tokens, reader, unwritten
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
 from paredown.commands.resources import fit_memory, no_data, writing_rows
+from paredown.commands.syllabus import Syllabus, examiner, without_choices
 from paredown.commands.talks import choose_judge, readings, tiled
 from paredown.data.corpus import OWN_TEXT, spread, unique_name
 from paredown.data.samples import Sample
@@ -39,9 +40,12 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
         evaluated_tokens(options, encoder, hardware) if isinstance(encoder, Eye) else int(options.eval_tokens or 8192)
     )
     held_out: dict[str, list[Sample]] = {}
-    data, judge = [read(name, held_out=True) for name in options.data], choose_judge(encoder, options, record["notes"])
+    data = [read(name, held_out=True) for name in without_choices(options.data, first)]
+    judge = choose_judge(encoder, options, record["notes"])
     for reading in readings(encoder, options, data) if isinstance(encoder, Listener) else data:
-        held_out[unique_name(reading.name, held_out)] = spread(reading, encoder, tokens, record["notes"])
+        held_out[unique_name(reading.name, held_out)] = spread(
+            reading, examiner(encoder, options), tokens, record["notes"]
+        )
         record["notes"] += reading.notes
     check_metrics(held_out.values())
     alike = first.task.sees or all(other.tokenizer.get_vocab() == first.tokenizer.get_vocab() for other in sources[1:])
@@ -49,23 +53,25 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
         record["notes"].append(OTHER_TOKENIZER)
     others = max((source.structure.count() for source in sources[1:]), default=0)
     room = fit_memory(first, others, False, False, bool(options.data), hardware)
-    if not held_out and not room.writes:
+    syllabus = Syllabus.of(first, options, hardware, room.writes)
+    writes = not (held_out or syllabus.questions or syllabus.harness)
+    if writes and not room.writes:
         raise no_data(first)
-    with delivery, first.placed(hardware, room.whole) as reference:
-        if not held_out:
-            with progress.stage("Writing data", tokens) as advance:
+    shots = unwritten(shot for part in held_out.values() for shot in part)
+    with delivery:
+        if writes:
+            with progress.stage("Writing data", tokens) as advance, first.placed(hardware, room.whole) as model:
                 rows = writing_rows(first, hardware, room.whole)
-                held_out[OWN_TEXT] = write(reference, encoder, tokens, rows, f"eval {options.seed}", advance)
-        if isinstance(encoder, Eye) and (shots := unwritten(shot for part in held_out.values() for shot in part)):
-            with progress.stage("Writing data", len(shots)) as advance:
-                encoder.written = encoder.task.complete(reference, shots, hardware, advance)
+                held_out[OWN_TEXT] = write(model, encoder, tokens, rows, f"eval {options.seed}", advance)
+        if isinstance(encoder, Eye) and shots:
+            with progress.stage("Writing data", len(shots)) as advance, first.placed(hardware) as model:
+                encoder.written = encoder.task.complete(model, shots, hardware, advance)
+        model = None
         for source in sources:
-            record["models"].append(
-                describe_model(unique_name(source.name, (m["name"] for m in record["models"])), source)
-            )
-        models, answers = list(zip(record["models"], sources, strict=True)), 96 * bool(options.output and room.writes)
-        recoded = () if alike else sources
-        measure(record, models, held_out, room, length, answers, options, progress, recoded, reference, judge)
+            name = unique_name(source.name, (entry["name"] for entry in record["models"]))
+            record["models"].append(describe_model(name, source))
+        models, recoded = list(zip(record["models"], sources, strict=True)), () if alike else sources
+        Measuring(record, models, held_out, syllabus, room, length, options, progress, recoded, judge).run()
         record["notes"] += encoder.notes
         settled = replace(options, dtype=record["protocol"]["dtype"])
         record["repeat"] = repeat_command("eval", [source.name for source in sources], settled, {})

@@ -24,7 +24,7 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
     each, shapes = source.dtype.itemsize, []
     if context > source.context:
         raise ParedownError(f"--context {context} is more than the {source.context} tokens that {source.name} holds.")
-    if options.asks_for_shape:
+    if options.asks_for_shape and not source.opaque:  # whose shape is chosen from its weights
         tokens = kept_tokens(source, options, [])
         shapes = [candidate.shape for candidate in Shapes(structure, options, len(tokens or ())).candidates(each)]
 

@@ -4,25 +4,25 @@ import gc
 import itertools
 import math
 import shutil
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
 from paredown.checkpoint.pairs import read_plan, write_bases
 from paredown.checkpoint.saving import Saved, Writer
-from paredown.checkpoint.source import Result, Source
+from paredown.checkpoint.source import Source
 from paredown.commands.announcement import Needs, announcement
 from paredown.commands.brief import Brief, Target
 from paredown.commands.budget import Budget, default_eval_tokens, is_quick, make_budget
 from paredown.commands.cutting import CuttingStage
-from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
-from paredown.commands.measuring import measure
+from paredown.commands.inventing import invent
+from paredown.commands.journal import FOLDER, Journal
+from paredown.commands.measuring import Measuring
 from paredown.commands.own_text import add_own, write_own
 from paredown.commands.pictures import unwritten
-from paredown.commands.record import describe_model, further_command, publish, repeat_command
+from paredown.commands.record import describe_model, further_command
 from paredown.commands.resources import Pace, measure_pace
 from paredown.commands.talks import check_same_images, look, sights
 from paredown.commands.training import TrainingStage
@@ -30,12 +30,10 @@ from paredown.commands.trimming import trim
 from paredown.data.samples import describe, digest
 from paredown.distillation.recovery import Recovery
 from paredown.distillation.setup import Setup
-from paredown.errors import first_line
 from paredown.evaluation.quality import OTHER_TOKENIZER
-from paredown.options import JobOptions, PruneOptions, TrainOptions
+from paredown.options import PruneOptions, TrainOptions
 from paredown.plan import Plan
 from paredown.progress import Advance, unwatched
-from paredown.report.card import model_card
 from paredown.tasks.images import Eye
 from paredown.tasks.sight import Sight
 from paredown.tasks.talks import Listener
@@ -47,55 +45,30 @@ _SHARD, _PAGED_SHARD = 5e9, 5e7  # bytes
 
 
 class Job(Brief):
-    """`run` does the work of a brief."""
-
-    def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
-        super().__init__(command, source, student, options)
-        self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
-        self.journal, self.stack, self.lasting = Journal(), ExitStack(), ExitStack()  # before training, and through it
-
-    def run(self, complete: Callable[[dict[str, Any]], None] | None = None) -> Result:
-        """`complete` may add to the record before it is written."""
-        with self.delivery, ExitStack() as stack:
-            self.source.read([])  # downloads and checks the weights
-            self.base.read([])
-            if self.team.is_chief and isinstance(self.options, TrainOptions):
-                self.journal = stack.enter_context(journal_of(self.delivery, self._identity(), self.options.resume))
-            try:
-                with self.lasting, self.stack:
-                    self._make()
-                if self.team.is_chief:
-                    self._report(complete)
-            except BaseException as error:
-                self._leave_resumable(error)
-                raise
-        self.record = self.team.share(self.record)
-        if not self.team.is_chief:
-            self.saved = Saved.open(self.delivery.output)
-        reader = self.saved.source if self.tokens else self.base
-        # Where its licence can still be found.
-        self.saved.model.name_or_path = str(self.delivery.output or self.base.location)
-        return Result(self.saved.model, reader.tokenizer, self.record, self.delivery.output, reader.processor)
+    """Does the work of a brief."""
 
     def _make(self) -> None:
         """The chief goes ahead as far as training. The others then follow it, by its journal."""
-        options, self.started = self.options, time.monotonic()  # a slow download must not shorten training
+        options = self.options
         if not self.team.is_chief:
             if not isinstance(options, TrainOptions):
                 return
             self.delivery.follow()
             self.journal = Journal(self.delivery.work / FOLDER)
+        if self.invents:
+            self._read_data([invent(self)])
+            self._size()
         if isinstance(self.encoder, Listener):
             self._open_eyes(self.encoder)
         self._budget()
         if self.budget.written:
-            add_own(self.corpus, self._once("written", self._write), self.budget, options.seed)
+            add_own(self.corpus, self.once("written", self._write), self.budget, options.seed)
         if isinstance(self.encoder, Eye):
             self._complete(self.encoder)
         if isinstance(options, PruneOptions):
             for number, target in enumerate(self.sweep):
-                self._keep(f"sweep-{number}", partial(self._prune, target))
-            self._keep("pruned", partial(self._prune, self.target))
+                self._write_stage(f"sweep-{number}", partial(self._prune, target))
+            self._write_stage("pruned", partial(self._prune, self.target))
             self.plan = read_plan(self.record["plan"], self.delivery.work)
         self._make_room()
         if isinstance(options, TrainOptions):
@@ -114,26 +87,11 @@ class Job(Brief):
         """On the device, for the stages before training."""
         return self.stack.enter_context(self.source.placed(self.room.hardware, self.room.whole))
 
-    def _identity(self) -> dict[str, Any]:
+    def _known_data(self) -> list[Any]:
         data = [self.corpus.fingerprint, [*map(describe, self.corpus.held_out.values())], digest(self.prompts).hex()]
         if isinstance(self.encoder, Listener):
             data.append(digest(self.encoder.questions).hex())
-        models = {"the model": self.base.fingerprint, "the teacher": self.student and self.source.fingerprint}
-        return {"kind": "job", "the command": self.command, **deciding(self.options), **models, "the data": data}
-
-    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """A stage's result. If an earlier run has finished it, so is what it added to the record, and its time."""
-
-        def computed() -> dict[str, Any]:
-            result, spent = compute(), time.monotonic() - self.started
-            state = {"record": self.record, "settled": self.settled, "seconds": self.progress.seconds, "spent": spent}
-            return state | {"result": result}
-
-        earlier, stored = self.journal.has(name), self.journal.once(name, computed)
-        if earlier:
-            self.record, self.settled, self.progress.seconds = stored["record"], stored["settled"], stored["seconds"]
-            self.started = time.monotonic() - stored["spent"]
-        return stored["result"]
+        return data
 
     def _budget(self) -> None:
         options, room = self.options, self.room
@@ -144,11 +102,11 @@ class Job(Brief):
                 pace = measure_pace(self.original, self.source, room, is_quick(options), images)
             length, share = self.encoder.length, self.parameters / self.source.structure.count()
             budget = make_budget(
-                options, self.source, self.corpus, room, pace, length, self.cuts, share, self.search_step
+                options, self.source, self.corpus, room, pace, length, self.cuts, share, self.syllabus, self.search_step
             )
             return {"budget": asdict(budget), "setup": self.setup and asdict(self.setup)}
 
-        resumed, decided = self.journal.has("budget"), self._once("budget", decide)
+        resumed, decided = self.journal.has("budget"), self.once("budget", decide)
         self.budget = Budget(**decided["budget"] | {"pace": Pace(**decided["budget"]["pace"])})
         if resumed and isinstance(options, TrainOptions):  # the memory may be another, but what is trained may not
             was = Setup(**decided["setup"])
@@ -179,7 +137,7 @@ class Job(Brief):
         with self.progress.stage("Writing data", len(shots)) if shots else nullcontext(unwatched) as advance:
             for start in range(0, len(shots), _WRITTEN_TOGETHER):
                 write = partial(self._write_about, eye, shots[start : start + _WRITTEN_TOGETHER], advance)
-                written = self._once(f"written-{start}" if start else "written", write)
+                written = self.once(f"written-{start}" if start else "written", write)
                 eye.written = {**(eye.written or {}), **written}
         if learnt and (shots or self.remembers or self.options.max_samples):
             corpus.restrict(learnt, self.options.seed)
@@ -241,7 +199,7 @@ class Job(Brief):
             for _ in stage.run(self.saves)[0]:  # the chief gathers each tensor from all
                 pass
         elif self.team.is_chief:
-            self._keep("recovered", partial(self._recover, stage))
+            self._write_stage("recovered", partial(self._recover, stage))
 
     def _recover(self, stage: TrainingStage, writer: Writer) -> Saved:
         (tensors, training), budget, notes = stage.run(self.saves), self.budget, self.record["notes"]
@@ -249,7 +207,7 @@ class Job(Brief):
             training.to_json(),
             describe(self.corpus.validation),
         )
-        notes += training.notes()
+        notes += training.history.notes()
         if budget.max_time and training.tokens < budget.training / 3 and not training.history.stopped:
             notes.append(f"Time allowed only {training.tokens} tokens of training. Raise --max-time.")
         elif training.still_falling:
@@ -268,25 +226,14 @@ class Job(Brief):
             writer.add(group)
         return writer.finish(stage.recovery.student.structure.config, self.base)
 
-    def _keep(self, stage: str, make: Callable[[Writer], Saved]) -> None:
-        """Save a stage's model, unless an earlier run has. The last one goes where it will be delivered from."""
+    def _write_stage(self, stage: str, make: Callable[[Writer], Saved]) -> None:
         last = "trimmed" if self.tokens else "recovered" if isinstance(self.options, TrainOptions) else "pruned"
-        folder = self.delivery.staging if stage == last else self.delivery.work / stage
-        made: list[Saved] = []
+        shard, names = _SHARD if self.room.whole else _PAGED_SHARD, self.base.structure.family.stored_name
+        self._keep(stage, stage == last, lambda folder: make(Writer(folder, shard, names)))
 
-        def compute() -> None:
-            shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left half written
-            shard, names = _SHARD if self.room.whole else _PAGED_SHARD, self.base.structure.family.stored_name
-            made.append(make(Writer(folder, shard, names)))
-
-        self._once(stage, compute)
-        self.saved = made[0] if made else Saved.open(folder)
-        self.models[stage] = self.saved.source
-        self.delivery.finished.append(folder)
-
-    def _report(self, complete: Callable[[dict[str, Any]], None] | None) -> None:
+    def _report(self) -> None:
         if tokens := self.tokens:
-            self._keep("trimmed", partial(trim, self.saved.source, tokens))
+            self._write_stage("trimmed", partial(trim, self.saved.source, tokens))
             self.record["notes"] += [OTHER_TOKENIZER] * self.source.task.generates
         record, budget, options = self.record, self.budget, self.options
         models = [(describe_model(name, model), model) for name, model in self.models.items()]
@@ -295,45 +242,13 @@ class Job(Brief):
         for entry, size in zip(swept, getattr(options, "sweep", ()), strict=True):
             record.setdefault("sweep", []).append(entry)
             entry["name"] = f"pruned to {size}"
-        answers = budget.answer_tokens * (self.room.writes and not is_quick(options))
         recoded = [model for name, model in self.models.items() if name == "trimmed"]
-        try:
-            measure(
-                record,
-                models,
-                self.corpus.held_out,
-                self.room,
-                self.length,
-                answers,
-                options,
-                self.progress,
-                recoded,
-                judge=self.judge,
-            )
-        except Exception as error:  # the model is verified, and too costly to lose over a measurement
-            record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
+        given = self.corpus.held_out, self.syllabus, self.room, self.length, options, self.progress
+        with self._measuring():
+            Measuring(record, models, *given, recoded, self.judge).run()
         if self.plan:
             record.setdefault("plan", self.plan.to_json())  # a student's, so that a later `distill` finds it too
             write_bases(self.plan, self.delivery.staging)
-        pretrained = self.student and not self.student.fresh
-        record["source"] = {"name": self.source.name} | ({"student": self.base.name} if pretrained else {})
         record["data"] |= {"user": describe(self.corpus.user), "own": describe(self.corpus.own)}
         record["notes"] += self.corpus.notes + self.encoder.notes
-        seconds = self.progress.seconds
-        record["seconds"] = seconds | {"total": max(time.monotonic() - self.started, sum(seconds.values()))}
-        own = {"own_tokens": budget.own} if budget.own and (budget.max_time or not self.setup) else {}
-        settled = self.settled | {"dtype": record["protocol"]["dtype"]} | own
-        names = [self.student.name, "--teacher", self.source.name] if self.student else [self.source.name]
-        record["repeat"] = repeat_command(self.command, names, self.asked, settled)
-        if complete:
-            complete(record)
-        (self.delivery.staging / "README.md").write_text(model_card(record, self.base.folder), encoding="utf-8")
-        publish(record, self.delivery)
-
-    def _leave_resumable(self, error: BaseException) -> None:
-        folder, finished = self.journal.folder, self.delivery.finished
-        if not (folder and self.delivery.output and self.team.is_chief):
-            return
-        if finished or self.journal.has("written") or any(folder.glob("**/step-*/*.json")):
-            finished.insert(0, folder)
-            error.add_note("To go on, run the same command with --resume.")
+        self.settled |= {"own_tokens": budget.own} if budget.own and (budget.max_time or not self.setup) else {}

@@ -18,6 +18,7 @@ from paredown.hardware import Hardware
 from paredown.options import (
     DRAW_OPTIONS,
     IMAGE_OPTIONS,
+    LANGUAGE_OPTIONS,
     TALK_OPTIONS,
     TEXT_OPTIONS,
     DataOptions,
@@ -40,12 +41,15 @@ _BATCH, _COUPLED_BATCH = {True: 8, False: 64}, {True: 32, False: 128}
 _HIDDEN_WEIGHT = 16.0
 
 
-def reader(source: Source, options: DataOptions) -> Callable[..., Reading]:
+def reader(source: Source, options: DataOptions, invents: bool = False) -> Callable[..., Reading]:
     """Reads a source of data as this model needs it, once the options are known to suit the model."""
     task = source.task
     also = ("easiest", "cache", "vocab_size") * task.talks + ("prompts",) * task.draws
     unfitting = {
-        "reads no images": IMAGE_OPTIONS * (not task.sees),
+        "reads no images": [
+            name for name in IMAGE_OPTIONS if not (task.sees or (task.generates and name == "eval_samples"))
+        ],
+        "is no language model": LANGUAGE_OPTIONS * (not task.generates),
         "reads images": [name for name in TEXT_OPTIONS if task.sees and name not in also],
         "is no chat model that sees": TALK_OPTIONS * (not task.talks),
         "is a chat model": ("classes", "class_prompt", "no_augment") * task.talks,
@@ -58,7 +62,9 @@ def reader(source: Source, options: DataOptions) -> Callable[..., Reading]:
         raise ParedownError(f"--multi-scale is for segmentation, which {source.name} does not do. Leave it out.")
     if not task.sees:
         return partial(read, column=options.column)
-    if not (options.data or task.draws):
+    if source.guessed_pixels and (options.data or getattr(options, "eval_data", ())):
+        raise ParedownError(f"To read images for a {source.name}, give mean= and std=, or processor=.")
+    if not (options.data or task.draws or invents):
         raise ParedownError(f"{source.name} cannot make its own data. Give --data: {task.columns}.")  # type: ignore[attr-defined]
     if task.talks:
         return partial(read_talks, source=source, options=options)

@@ -19,6 +19,7 @@ from paredown.structure import stored_shapes
 from paredown.version import __version__
 
 FORMAT_VERSION = 1
+_CONTEXT = 512  # tokens, at which FLOPs are counted
 
 
 def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[s
         "command": command,
         "models": [],
         "notes": [],
-        "options": _public_options(options),
+        "options": public_options(options),
         "protocol": {"hardware": str(hardware), "dtype": dtype_name(hardware.dtype)},
         "data": {},
         "versions": {"paredown": __version__, **libraries, "python": platform.python_version()},
@@ -45,12 +46,19 @@ def describe_model(name: str, source: Source) -> dict[str, Any]:
         "layers": structure.layers(),
         "stock": source.is_stock,
     }
+    if source.writes:
+        sizes |= {"kv_bytes_per_token": structure.cache_values(1) * source.dtype.itemsize}
+        sizes |= {"flops_per_token": structure.flops(min(_CONTEXT, source.context))}
+    if module := getattr(structure.config, "module", None):
+        sizes["module"] = module
+    if files := source.given_model is None and source.weight_files():
+        sizes["disk_bytes"] = sum(file.stat().st_size for file in files)
     return {"name": name, **sizes} | ({"uneven": stored_shapes(structure.uneven)} if structure.uneven else {})
 
 
 def repeat_command(command: str, models: Sequence[str], options: DataOptions, settled: Mapping[str, Any]) -> str:
     words = ["paredown", command, *models]
-    values = _public_options(options) | dict(settled)
+    values = public_options(options) | dict(settled)
     for option in fields(options):
         value, default = values[option.name], [] if option.default is MISSING else option.default
         if value != default and option.name not in ("overwrite", "quiet", "resume"):
@@ -88,9 +96,9 @@ def _to_json(record: dict[str, Any]) -> str:
     return text + "\n"
 
 
-def _public_options(options: DataOptions) -> dict[str, Any]:
+def public_options(options: DataOptions) -> dict[str, Any]:
     values = asdict(options)
-    for name in values.keys() & {"data", "eval_data", "prompts"}:
+    for name in values.keys() & {"data", "eval_data", "prompts", "tasks"}:
         values[name] = [public_name(path) for path in values[name]]
     for name in values.keys() & {"output", "cache", "tensorboard", "images", "classes", "questions", "feature_model"}:
         values[name] = values[name] and public_name(values[name])

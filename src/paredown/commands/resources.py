@@ -91,6 +91,8 @@ def fit_memory(
 ) -> Room:
     """For every stage but training. `has_data`: the model need not write, so it is not held whole for that alone."""
     structure, size, total = source.structure, hardware.dtype.itemsize, hardware.memory()
+    if source.opaque:
+        return Room(hardware, 4 * (structure.count() + student_parameters), 0, 0, whole=True, writes=False)
     mlp, hidden = map(structure.part().size, ("mlp", "hidden"))
     weights = both = (structure.count() + student_parameters) * size
     # Two matrices of neurons by neurons; and one block's weights with Adam's moments, or else the survey's matrices.

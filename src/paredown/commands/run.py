@@ -11,12 +11,14 @@ from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.source import Result, Source
 from paredown.commands.brief import settled
 from paredown.commands.evaluate import evaluate
-from paredown.commands.job import Job
+from paredown.commands.jobs import job_for
 from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
 from paredown.commands.pictures import reader
+from paredown.commands.syllabus import Syllabus, without_choices
+from paredown.commands.work import Work
 from paredown.errors import ParedownError
 from paredown.hardware import choose_hardware
-from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
+from paredown.options import DistillOptions, JobOptions, TrainOptions
 from paredown.processes import join_team
 from paredown.progress import Progress
 from paredown.recipes import Recipe, Step
@@ -108,32 +110,26 @@ def _check(recipe: Recipe, original: Source) -> None:
     for number, step in enumerate(recipe.steps, 1):
         with _naming(number, step):
             if not isinstance(step.options, JobOptions):
-                choose_hardware(step.options.device, step.options.dtype)
+                hardware = choose_hardware(step.options.device, step.options.dtype)
                 current.sample_length(step.options.seq_len)
                 read = reader(current, step.options)
-                for name in step.options.data:
+                Syllabus.of(current, step.options, replace(hardware, context=current.context), writes=False)
+                for name in without_choices(step.options.data, current):
                     read(name, held_out=True)
                 continue
             if step.command in barred:
                 raise ParedownError(barred[step.command])
             job = _job(replace(step, options=replace(step.options, output=recipe.output)), current, original)
-        current = job.base
-        if isinstance(job.options, PruneOptions):
-            shapes = [candidate.shape for candidate in job.target.candidates]
-            even = job.options.uneven and current.task.sees  # its config could not hold those heads
-            largest = {field: max(shape[field] for shape in shapes) for field in shapes[0]}
-            if current.task.talks:  # the largest of all its many shapes together would be the original's
-                largest = max(job.target.candidates, key=lambda candidate: candidate.parameters).shape
-            current = current if even else current.foreseen(largest)
-            if job.options.uneven:
-                barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
+        current = job.foreseen()
+        if getattr(job.options, "uneven", False):
+            barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
 
 
-def _job(step: Step, current: Source, original: Source) -> Job:
+def _job(step: Step, current: Source, original: Source) -> Work:
     assert isinstance(step.options, JobOptions)
     if step.command == "distill":
-        return Job(step.command, Source(step.teacher) if step.teacher else original, current, step.options)
-    return Job(step.command, current, None, step.options)
+        return job_for(step.command, Source(step.teacher) if step.teacher else original, current, step.options)
+    return job_for(step.command, current, None, step.options)
 
 
 @contextmanager

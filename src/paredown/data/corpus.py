@@ -157,12 +157,16 @@ def divide(
     eval_tokens: int,
     validation_tokens: int,
     seed: int,
+    examiner: Encoder | None = None,
 ) -> Corpus:
-    """Set the held-out parts of the user's data aside, before any use. They come from each source's first window."""
-    corpus, fingerprint = Corpus(), hashlib.sha256()
+    """Set the held-out parts of the user's data aside, before any use. They come from each source's first window.
+
+    The `examiner` makes the report's samples, if they are cut otherwise.
+    """
+    corpus, fingerprint, examiner = Corpus(), hashlib.sha256(), examiner or encoder
     for reading in eval_data:
         corpus.held_out[unique_name(reading.name, corpus.held_out)] = spread(
-            reading, encoder, eval_tokens, corpus.notes
+            reading, examiner, eval_tokens, corpus.notes
         )
     overlap = Overlap(document for reading in eval_data for document in reading.documents)
     taken: set[Document] = set()
@@ -186,7 +190,7 @@ def divide(
         fingerprint.update(b"".join(map(digest, ordered)))
         part = max(1, int(len(ordered) * HELD_OUT_SHARE)) if len(ordered) >= 3 else 0
         parts = iter(ordered)
-        if not eval_data and (held_out := _set_aside(parts, part, encoder, eval_tokens)):
+        if not eval_data and (held_out := _set_aside(parts, part, examiner, eval_tokens)):
             corpus.held_out[unique_name(reading.name, corpus.held_out)] = held_out
         elif not eval_data:
             corpus.notes.append(f"{reading.name} is too small to hold a part out, so nothing is measured on it.")
@@ -222,7 +226,12 @@ def spread(reading: Reading, encoder: Encoder, tokens: int, notes: list[str] | N
     wanted = min(len(samples), max(1, round(len(samples) * tokens / count_tokens(samples))))
     if wanted < len(samples) and isinstance(reading.documents[0], Scene) and notes is not None:
         notes.append(f"{reading.name}: {wanted:,} of {len(samples):,} samples were scored. --eval-samples sets that.")
-    return [samples[index * len(samples) // wanted] for index in range(wanted)]
+    return evenly(samples, wanted)
+
+
+def evenly(items: Sequence[Any], most: int | None) -> list[Any]:
+    count = min(len(items), most or len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def unique_name(name: str, taken: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from paredown.losses import draw
 
 _TOP_K = 64
+_PIECE = {True: 512, False: 2048}  # tokens of each prompt that are read at once, by whether it is a CPU
 
 
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:
@@ -65,6 +66,9 @@ def decode(
     limits = [limit] * len(prompts) if isinstance(limit, int) else limit
     context, generator = Context(model, prompts, limits), torch.Generator().manual_seed(seed)
     ids, rows, running = context.ids, list(range(len(prompts))), set(range(len(prompts)))
+    while not embed and ids.shape[1] > (piece := _PIECE[ids.is_cpu]):  # so that activations and masks stay small
+        model.base_model(input_ids=ids[:, :piece], **context.read(piece))
+        ids = ids[:, piece:]
     for count in range(1, max(limits) + 1):
         logits = model(
             **{"inputs_embeds": embed(ids)} if embed and count == 1 else {"input_ids": ids},

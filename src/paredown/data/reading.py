@@ -134,6 +134,10 @@ def _files(path: Path, notes: list[str]) -> list[Path]:
     return files
 
 
+def is_data_file(path: Path) -> bool:
+    return path.is_file() and _reader(path) is not None
+
+
 def _reader(path: Path) -> Callable[[Path], Rows] | None:
     return _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 

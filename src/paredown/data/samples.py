@@ -5,7 +5,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -39,6 +39,8 @@ class Sample:
     label: int = -1  # for a classifier: the right class, if it is known
     segments: tuple[int, ...] = ()  # for a classifier: which part of a pair each token is in
     attempt: bool = False  # the student wrote it, so its tokens are no labels
+    chat: Chat = field(default=(), compare=False, repr=False)  # that it was made from
+    size: int | None = field(default=None, compare=False, repr=False)  # bytes of what counts, if they are known exactly
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -74,7 +76,7 @@ class Encoder:
         self.tokenizer, self.length, self.ends = tokenizer, length, ends
         self.separator: list[int] = []  # follows the text of a row
         self.unanswered: set[int] = set()
-        framed, plain = tokenizer("a")["input_ids"], self._tokenize("a")["input_ids"]
+        framed, plain = tokenizer("a")["input_ids"], self.ids("a")
         self.start: list[int] = framed[: framed.index(plain[0])] if plain else []  # GLM's is two tokens
 
     @property
@@ -125,9 +127,17 @@ class Encoder:
     def prompt(self, document: Any) -> list[int]:
         """What the model is given in order to continue a text, or to answer a chat."""
         if isinstance(document, str):
-            return self.start + self._tokenize(document)["input_ids"]
+            return self.start + self.ids(document)
         text = self._render(document, answer_next=True)
-        return self._lead(text) + self._tokenize(text)["input_ids"]
+        return self._lead(text) + self.ids(text)
+
+    def ids(self, text: str) -> list[int]:
+        return self._tokenize(text)["input_ids"]
+
+    def around(self, question: str, mark: str) -> tuple[list[int], list[int]]:
+        """The prompt for a question, before and after a mark in it."""
+        before, _, after = self._render((("user", question),), answer_next=True).partition(mark)
+        return self._lead(before) + self.ids(before), self.ids(after)
 
     def continued(self, prompt: Any, text: str, ended: bool) -> list[Sample]:
         """What another model has written after a prompt. An answer that was cut off gets no end token."""
@@ -136,11 +146,11 @@ class Encoder:
         if ended:
             return self.encode([(*prompt, ("assistant", text))])
         before = self.prompt(prompt)
-        ids = (*before, *self._tokenize(text)["input_ids"])[: self.length]
+        ids = (*before, *self.ids(text))[: self.length]
         return [Sample(ids, tuple(at >= len(before) for at in range(len(ids))))] * (len(ids) > len(before))
 
     def _windows(self, text: str) -> list[Sample]:
-        ids = self._tokenize(text)["input_ids"] + self.separator * isinstance(text, Whole)
+        ids = self.ids(text) + self.separator * isinstance(text, Whole)
         step = self.length - len(self.start)
         windows = (tuple(self.start + ids[start : start + step]) for start in range(0, len(ids), step))
         return [Sample(window, (True,) * len(window)) for window in windows if len(window) > 1]
@@ -160,7 +170,7 @@ class Encoder:
         scored = [any(a < last and first < b for a, b in spans) for first, last in encoded["offset_mapping"]]
         start = self._lead(text)
         ids, scored = start + encoded["input_ids"], [False] * len(start) + scored
-        return Sample(tuple(ids[: self.length]), tuple(scored[: self.length]))
+        return Sample(tuple(ids[: self.length]), tuple(scored[: self.length]), chat=chat)
 
     @cached_property
     def _closing(self) -> str:
@@ -197,6 +207,23 @@ class Encoder:
 
     def _tokenize(self, text: str, **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+
+class Rolling(Encoder):
+    """lm-eval's windows: each of `length` tokens is read, and predicts the next. The last reaches back to be full."""
+
+    def _windows(self, text: str) -> list[Sample]:
+        tokenizer, encoded = self.tokenizer, self._tokenize(text, return_offsets_mapping=True)
+        lead = self.start or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        ids, starts = lead + encoded["input_ids"], [0] * (len(lead) + 1) + [a for a, _ in encoded["offset_mapping"][1:]]
+        starts.append(len(text))
+        windows = []
+        for first in range(len(lead), len(ids), self.length):
+            end = min(first + self.length, len(ids))
+            places = range(max(0, end - self.length - 1), end)
+            size = len(text[starts[first] : starts[end]].encode())
+            windows.append(Sample(tuple(ids[at] for at in places), tuple(at >= first for at in places), size=size))
+        return windows
 
 
 def length(document: Document) -> int:

@@ -13,12 +13,13 @@ from paredown.data.decoding import complete, decode
 from paredown.distillation.features import Matching
 from paredown.distillation.steering import FULL_AT_LOSS, shifts
 from paredown.distillation.teacher import Teacher
-from paredown.losses import RowLoss, cross_entropy, divergence, embedding_divergence, output_loss
+from paredown.losses import RowLoss, cross_entropy, embedding_divergence, output_loss, taught_loss
 from paredown.options import DistillOptions, TrainOptions
 from paredown.taps import record
 from paredown.tasks import Batch
 from paredown.tasks.sight import Sight, remembered
-from paredown.training.objective import Objective, Phase, adamw
+from paredown.training.objective import Objective, Phase
+from paredown.training.optimizers import adamw
 
 _LORA_SCALE = 10  # adapters start at zero and have few values, so they need larger steps
 _NEW_SCALE = 3  # so does a new head
@@ -149,14 +150,7 @@ class Distillation(Learning):
         temperature, classes = options.temperature if phase else 1, None if batch.kind else self.classes
 
         def loss(labels: Tensor, target: Tensor, logits: Tensor, at: slice) -> tuple[Tensor, Tensor]:
-            parts = []
-            if options.soft_weight:
-                soft = divergence(logits, target[at, :classes], options.loss, temperature, options.jsd_beta)
-                parts.append((options.soft_weight, *soft))
-            if options.hard_weight:
-                parts.append((options.hard_weight, *cross_entropy(logits, labels[at])))
-            first, *others = (gradient if weight == 1 else gradient.mul_(weight) for weight, _, gradient in parts)
-            return torch.stack([weight * values.sum() for weight, values, _ in parts]), sum(others, first)
+            return taught_loss(logits, target[at, :classes], labels[at], options, temperature)
 
         def loss_for(rows: slice) -> RowLoss:
             target = self.teacher.head(batch)(taught[rows]) if options.soft_weight else taught

@@ -33,7 +33,7 @@ from paredown.progress import Advance
 from paredown.shelf import Shelf
 from paredown.tasks.sight import Sight
 from paredown.training.checkpoints import Checkpoints
-from paredown.training.curves import curves
+from paredown.training.curves import watching
 from paredown.training.fit import History, fit
 from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
@@ -62,19 +62,6 @@ class Training:
     def still_falling(self) -> bool:
         *earlier, (step, loss) = self.history.validation or [(0, 0)]
         return bool(earlier) and step == self.history.kept_step and loss < _STILL_FALLING * earlier[-1][1]
-
-    def notes(self) -> list[str]:
-        history, notes = self.history, []
-        if history.stopped:
-            notes.append(f"Training stopped early: {history.stopped}.")
-        if history.kept_step == 0:
-            notes.append(
-                "Training did not help on the validation data, so the model from before it was kept. "
-                "Try more data or a lower --learning-rate."
-            )
-        elif history.kept_step < len(history.losses):
-            notes.append(f"Validation was best at step {history.kept_step}, so that step's weights were kept.")
-        return notes
 
 
 @dataclass(frozen=True)
@@ -111,8 +98,8 @@ class Recovery:
             writers = ALONE if setup.shard else team
             feed = Feed(lessons, objective, hardware, schedule.steps, writers, self._writing_rows())
             placement = Placement(hardware.device, hardware.dtype, team, setup.shard, setup.offload)
-            draw = stack.enter_context(curves(self.options.tensorboard if team.is_chief else None))
-            history = fit(objective, feed, validation, schedule, placement, checkpoints, _watcher(draw, advance))
+            watch = stack.enter_context(watching(self.options.tensorboard if team.is_chief else None, advance))
+            history = fit(objective, feed, validation, schedule, placement, checkpoints, watch)
         release_memory(setup.memory)
         steering, cached = objective.memory.get("steering", 0.0), teacher.cached_tokens if teacher else 0
         tokens = history.counts.get("tokens", 0)
@@ -164,15 +151,3 @@ def teaching(
     ram = _SHELF // (20 if hardware.is_cpu else hardware.team.local_size)
     with source.placed(hardware, not paged) as model, closing(Shelf(ram, folder)) as shelf:
         yield Teacher(model, source, shelf if paged else None, cache)
-
-
-def _watcher(draw: Callable[[History], None], advance: Advance) -> Callable[[History], None]:
-    shown = 0.0
-
-    def watch(history: History) -> None:
-        nonlocal shown
-        draw(history)
-        advance((done := len(history.losses) / history.steps) - shown)
-        shown = done
-
-    return watch

@@ -1,8 +1,6 @@
 """Each image task's own metrics, closeness to a reference model, and the cost of one sample."""
 
-import math
 import statistics
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from paredown.data.samples import count_tokens, describe
-from paredown.evaluation.quality import finite, means_of, sums_of
+from paredown.evaluation.quality import finite, means_of, scores_of, share_intervals
 from paredown.evaluation.ranking import Ranking, rank
 from paredown.evaluation.texts import answer_accuracy, caption_scores
 from paredown.hardware import Hardware
@@ -47,17 +45,22 @@ class ImageExam:
 
     @torch.no_grad()
     def score(self, model: Any, eye: Eye, advance: Advance) -> dict[str, Any]:
-        """`quality` by source, the first source's main figure, and the FLOPs and seconds of one sample."""
+        """`quality` by source, the first source's main figure, and the FLOPs of one sample."""
         self.reference, figures = self.reference or model, {}
+        self.intervals: dict[str, Any] = {}
         for name, given in self.held_out.items():
             shots: list[Any] = [shot for each in given for shot in eye.recode(each)]
             figures[name] = self._figures(model, shots, name, advance)
         headline = next(iter(figures.values()))
-        return (
-            {key: headline[key] for key in _HEADLINES if key in headline}
-            | self._cost(model, shots)
-            | {"quality": figures}
-        )
+        found = {key: headline[key] for key in _HEADLINES if key in headline}
+        return found | {"flops": self._flops(model, eye), "quality": figures, "intervals": self.intervals}
+
+    def typical(self, eye: Eye) -> Batch:
+        """One pass of samples, with one text each."""
+        given = next(reversed(self.held_out.values()))
+        kind = min(shot.kind for shot in given)
+        some = next(self._groups([shot for shot in given if shot.kind == kind]))
+        return self._batch([self._single(shot) for each in some for shot in eye.recode(each)])
 
     def _figures(self, model: Any, shots: Sequence[Any], name: str, advance: Advance) -> dict[str, float]:
         if not isinstance(task := shots[0].eye.task, Retrieval):
@@ -96,9 +99,11 @@ class ImageExam:
         head, their_head = task.head(model, batch.kind), task.head(self.reference, batch.kind)
         for rows in chunks(features, 256 if wordy else 16_384):
             reference = their_head(theirs[rows].to(device)) if compared else None
-            sums.update(sums_of(head(features[rows].to(device)), reference, known[rows].to(device), True))
+            scores = scores_of(head(features[rows].to(device)), reference, known[rows].to(device), True)
+            sums.update({key: each.sum().item() for key, each in scores.items()})
         figures = means_of(sums, len(features), name)
         plain = not (wordy or isinstance(task, Segmentation))
+        self.intervals[name] = share_intervals(figures, len(features), sums["labelled"]) if plain else {}
         return {key: value for key, value in figures.items() if plain or key not in ("accuracy", "top5")}
 
     def _own(self, model: Any, shots: Sequence[Shot]) -> dict[str, float]:
@@ -146,24 +151,12 @@ class ImageExam:
         figures = {"miou": mean_iou(single), "pixel_accuracy": (single.trace() / single.sum()).item()}
         return figures | ({"miou_multi_scale": mean_iou(multi[0])} if multi else {})
 
-    def _cost(self, model: Any, shots: Sequence[Shot]) -> dict[str, float]:
-        """For a sample with one text. The counter knows attention only as plain products."""
-        eye, best = shots[0].eye, math.inf
-        kind = min(shot.kind for shot in shots)
-        some = [self._single(shot) for shot in next(self._groups([shot for shot in shots if shot.kind == kind]))]
-
-        def run(batch: Any) -> None:
-            logits = eye.task.head(model, kind)(eye.task.features(model, batch))
-            logits[0, 0].item()  # reading a value waits for the device
-
+    def _flops(self, model: Any, eye: Eye) -> int:
+        """The counter knows attention only as plain products."""
+        batch = self._batch(self.typical(eye).samples[:1])
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            run(eye.task.collate(some[:1], eye, self.hardware)[0])
-        batch = eye.task.collate(some, eye, self.hardware)[0]
-        for _ in range(3):
-            start = time.perf_counter()
-            run(batch)
-            best = min(best, time.perf_counter() - start)
-        return {"flops": counter.get_total_flops(), "seconds_per_sample": best / len(some)}
+            eye.task.head(model, batch.kind)(eye.task.features(model, batch))
+        return counter.get_total_flops()
 
 
 def mean_iou(table: Tensor) -> float:

@@ -30,8 +30,8 @@ def caption_scores(written: Sequence[str], references: Sequence[Sequence[str]]) 
     from pycocoevalcap.cider.cider import Cider
     from pycocoevalcap.rouge.rouge import Rouge
 
-    found = {number: [_words(text)] for number, text in enumerate(written)}
-    wanted = {number: list(map(_words, texts)) for number, texts in enumerate(references)}
+    found = {number: [words(text)] for number, text in enumerate(written)}
+    wanted = {number: list(map(words, texts)) for number, texts in enumerate(references)}
     scores = {
         "cider": Cider().compute_score(wanted, found)[0],
         "bleu4": Bleu(4).compute_score(wanted, found, verbose=0)[0][3],
@@ -63,17 +63,17 @@ def holds_answer(answer: str, given: Sequence[str]) -> float:
 
 def overlap(one: str, other: str) -> float:
     """The share of their words that two texts have in the same order."""
-    return difflib.SequenceMatcher(None, _words(one).split(), _words(other).split(), autojunk=False).ratio()
+    return difflib.SequenceMatcher(None, words(one).split(), words(other).split(), autojunk=False).ratio()
 
 
-def _words(text: str) -> str:
+def words(text: str) -> str:
     return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).lower()))
 
 
 def _answer(text: str) -> list[str]:
     """A list of things may be in any order. A tokenizer may have put spaces into a number or around a hyphen."""
     text = re.sub(r"(?<=\d), ?(?=\d{3}\b)|(?<=\d\.) (?=\d)| ?' ?", "", text).replace("-", " ")
-    parts = (_words(part).split() for part in text.split(","))
+    parts = (words(part).split() for part in text.split(","))
     return sorted(" ".join(filter(None, (_PLAIN.get(word, word) for word in part))) for part in parts)
 
 

@@ -5,6 +5,7 @@ from paredown.families.bert import BERT, DISTILBERT
 from paredown.families.blip import BLIP_CAPTIONS, BLIP_PAIR, BLIP_QUESTIONS, BLIP_RETRIEVAL
 from paredown.families.chatting import IDEFICS3, JANUS, LLAVA
 from paredown.families.clip import CLIP, SIGLIP
+from paredown.families.convnets import opaque_family
 from paredown.families.decoders import GEMMA, GLM, GLM4, LLAMA, MISTRAL, PHI3, QWEN2, QWEN3
 from paredown.families.gpt2 import GPT2
 from paredown.families.vit import DEIT, DEIT_WITH_TEACHER, SEGMENTER, VIT
@@ -46,7 +47,10 @@ IMAGE_FAMILIES: dict[str, dict[str | None, Family]] = {
 
 def family_of(model_type: str | None, name: str, kind: str | None = None) -> Family:
     """`kind` is the name of the model's class."""
-    if kinds := IMAGE_FAMILIES.get(model_type or ""):
+    kinds = IMAGE_FAMILIES.get(model_type or "", {})
+    if not (kinds and kind in (None, *kinds)) and (opaque := opaque_family(model_type or "", kind)):
+        return opaque
+    if kinds:
         if kind and kind not in kinds:
             raise ParedownError(f"{name} is a {kind}. Of its family, paredown supports {', '.join(map(str, kinds))}.")
         return kinds[kind or next(iter(kinds))]
@@ -55,9 +59,11 @@ def family_of(model_type: str | None, name: str, kind: str | None = None) -> Fam
             f"{name} is a Gemma 3 with a vision tower, which paredown does not support yet. "
             "Give a text-only Gemma 3 (gemma3_text)."
         )
+    if opaque := opaque_family(model_type or "", None):
+        raise ParedownError(f"{name} is a {kind}. Of its family, paredown supports {opaque.kind}.")
     if model_type not in FAMILIES:
         raise ParedownError(
             f"{name} has the model type {model_type!r}, which paredown does not support. "
-            f"Supported families: {', '.join([*FAMILIES, *IMAGE_FAMILIES])}."
+            f"Supported families: {', '.join([*FAMILIES, *IMAGE_FAMILIES])}, and all image classifiers."
         )
     return FAMILIES[model_type]

@@ -11,13 +11,21 @@ from typing import Any
 import yaml
 
 from paredown.errors import ParedownError, first_line
-from paredown.options import CompressOptions, DataOptions, DistillOptions, FinetuneOptions, PruneOptions, build
+from paredown.options import (
+    CompressOptions,
+    DataOptions,
+    FinetuneOptions,
+    PruneOptions,
+    StudentOptions,
+    build,
+    choices_of,
+)
 
 VERSION = 1
 _COMMANDS: dict[str, type[DataOptions]] = {
     "compress": CompressOptions,
     "prune": PruneOptions,
-    "distill": DistillOptions,
+    "distill": StudentOptions,
     "finetune": FinetuneOptions,
     "eval": DataOptions,
 }
@@ -110,16 +118,25 @@ def _step(entry: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> St
     if "output" in own | defaults:
         raise ParedownError("A step has no output of its own. Name the recipe's `output`.")
     teacher = own.pop("teacher", None) if command == "distill" else None
-    if command == "eval" and "data" in own:  # held-out data, which the training data must not replace
-        overrides = {key: value for key, value in overrides.items() if key != "data"}
+    if command == "eval" and own.keys() & {"data", "tasks"}:  # held-out data, which the training data must not replace
+        defaults, overrides = ({k: value for k, value in part.items() if k != "data"} for part in (defaults, overrides))
     elif command == "eval":
         raise ParedownError("eval needs `data` of its own, on which no step has trained.")
-    shared, given = ({k: value for k, value in part.items() if hasattr(kind(), k)} for part in (defaults, overrides))
+    shared, given = (
+        {k: value for k, value in part.items() if _takes(kind, k, value)} for part in (defaults, overrides)
+    )
     for stronger in (own, given):
         if stronger.keys() & _LENGTHS:  # they exclude each other
             shared |= dict.fromkeys(shared.keys() & _LENGTHS)
         shared |= stronger
     return Step(command, build(kind, shared), teacher and str(teacher))
+
+
+def _takes(kind: type[DataOptions], key: str, value: Any) -> bool:
+    """`method` is one option for pruning, and another for distill."""
+    if key == "method" and (value in choices_of(StudentOptions.__annotations__[key])) != (kind is StudentOptions):
+        return False
+    return hasattr(kind(), key)
 
 
 def _keywords(options: Mapping[Any, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from paredown.report.summary import remarks, summary
+from paredown.report.summary import summary
+from paredown.report.verdict import warnings
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
@@ -21,9 +22,10 @@ def model_card(record: dict[str, Any], source_folder: Path | None) -> str:
     metadata = {key: inherited[key] for key in _INHERITED if key in inherited}
     metadata |= {"library_name": "transformers", "tags": ["paredown"]}
     base = record["source"].get("student", record["source"]["name"])
-    header, *rows = ([_escape(cell) for cell in row] for row in summary(record))
+    header, *rows = ([_escape(cell) for cell in row] for row in summary(record, spread=False))
     table = [header, ["---", *["---:"] * (len(header) - 1)], *(r if len(r) > 1 else [f"**{r[0]}**"] for r in rows)]
     loader = "`paredown.load` alone" if not record["models"][-1]["stock"] else "plain `from_pretrained`"
+    loader = "`safetensors.torch.load_model`, into its own class" if record["models"][-1].get("module") else loader
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
         f"# A smaller {_escape(record['source']['name'])}\n",
@@ -31,7 +33,7 @@ def model_card(record: dict[str, Any], source_folder: Path | None) -> str:
         f"It loads with {loader}. The figures are from held-out data; `report.html` has more.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "",
-        *(f"{_escape(remark)}\n" for remark in remarks(record)),
+        *(f"{_escape(remark)}\n" for remark in (*warnings(record), *record["notes"])),
         "To repeat the run:\n",
         *(f"    {line}" for line in record["repeat"].splitlines()),
     ]

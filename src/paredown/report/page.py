@@ -4,7 +4,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from paredown.report.summary import MAIN, QUALITY, remarks, summary
+from paredown.report.summary import MAIN, QUALITY, summary
+from paredown.report.verdict import headline, warnings
 from paredown.sizes import format_count, format_layers, format_seconds
 
 _CURVE_POINTS = 150
@@ -12,7 +13,7 @@ _CURVE_POINTS = 150
 
 def render_page(record: dict[str, Any]) -> str:
     environment = Environment(
-        loader=PackageLoader("paredown.report", "."),
+        loader=PackageLoader("paredown.report", "templates"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -22,7 +23,8 @@ def render_page(record: dict[str, Any]) -> str:
     return environment.get_template("page.html").render(
         record=record,
         table=summary(record),
-        remarks=remarks(record),
+        headline=headline(record),
+        warnings=warnings(record),
         remains=_remains(record) if "plan" in record else None,
         tradeoff=_tradeoff(record),
         curves=_curves(record["training"]["history"]) if "training" in record else None,
@@ -73,21 +75,32 @@ def _tradeoff(record: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _curves(history: dict[str, Any]) -> dict[str, Any] | None:
-    """Points in percent of the plot, whose loss axis starts at zero."""
-    losses = [sum(step.values()) for step in history["losses"]]
-    if not losses:
+    """The student's loss, and each of a generator's. An entry of the history may be the mean of `stride` steps."""
+    steps, stride = history["losses"], history.get("stride", 1)
+    if not steps:
         return None
-    stride = max(3, len(losses) // _CURVE_POINTS)
-    groups = {start: losses[start : start + stride] for start in range(0, len(losses), stride)}
-    training = [(start + (len(group) + 1) / 2, sum(group) / len(group)) for start, group in groups.items()]
-    top = 1.05 * max(1e-6, *(loss for _, loss in (*training, *history["validation"])))
+    names = dict.fromkeys(name for step in steps for name in step)
+    generators = [name for name in names if name.startswith("generator ")]
+    own = [sum(loss for name, loss in step.items() if name not in generators) for step in steps]
+    tenth = max(1, len(steps) // 10)
+    return {
+        "student": _plot(own, stride, history["validation"]),
+        "generator": {name: _plot([step[name] for step in steps], stride, []) for name in generators},
+        "terms": {
+            n: [sum(step.get(n, 0) for step in end) / tenth for end in (steps[:tenth], steps[-tenth:])] for n in names
+        },
+    }
+
+
+def _plot(losses: list[float], stride: int, dots: list[Any]) -> dict[str, Any]:
+    """Points in percent of the plot, whose loss axis includes zero."""
+    size = max(min(3, len(losses) // 4), len(losses) // _CURVE_POINTS, 1)
+    groups = {start: losses[start : start + size] for start in range(0, len(losses), size)}
+    line = [((start + (len(group) + 1) / 2) * stride, sum(group) / len(group)) for start, group in groups.items()]
+    values = [0, *(loss for _, loss in (*line, *dots))]
+    bottom, top, steps = 1.05 * min(values), 1.05 * max(values) + 1e-9, len(losses) * stride
 
     def place(points: list[Any]) -> list[tuple[float, float]]:
-        return [(round(100 * step / len(losses), 2), round(100 - 100 * loss / top, 2)) for step, loss in points]
+        return [(round(100 * step / steps, 2), round(100 * (top - loss) / (top - bottom), 2)) for step, loss in points]
 
-    tenth = max(1, len(losses) // 10)
-    ends = history["losses"][:tenth], history["losses"][-tenth:]
-    names = dict.fromkeys(name for step in history["losses"] for name in step)
-    terms = {name: [sum(step.get(name, 0) for step in end) / tenth for end in ends] for name in names}
-    points = {"training": place(training), "validation": place(history["validation"])}
-    return points | {"top": top, "steps": len(losses), "terms": terms}
+    return {"line": place(line), "dots": place(dots), "top": round(top, 6), "bottom": bottom, "steps": steps}

@@ -1,6 +1,6 @@
 """The before-and-after table, which the terminal, the page and the card share."""
 
-import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paredown.sizes import format_bytes, format_count
@@ -19,6 +19,8 @@ _SHAPE = {
 _WAYS = {"image_to_text": "Image to text", "text_to_image": "Text to image"}
 QUALITY = {
     "accuracy": ("Accuracy", "{:.1%}"),
+    "accuracy_norm": ("Accuracy, by likelihood per character", "{:.1%}"),
+    "answer_accuracy": ("Right answers", "{:.1%}"),
     "top5": ("Top-5 accuracy", "{:.1%}"),
     **{f"{way}_r{k}": (f"{title} R@{k}", "{:.1%}") for way, title in _WAYS.items() for k in (1, 5, 10)},
     "cider": ("CIDEr", "{:.3f}"),
@@ -33,6 +35,8 @@ QUALITY = {
     "bits_per_byte": ("Bits per byte", "{:.3f}"),
     "kl": ("KL to {first}", "{:.3f}"),
     "top1_agreement": ("Same top choice", "{:.1%}"),
+    "looping": ("Answers that loop", "{:.0%}"),
+    "unended": ("Answers that do not stop", "{:.0%}"),
     "same_answer": ("Same answer", "{:.1%}"),
     "answer_overlap": ("Words shared with that answer", "{:.1%}"),
     "image_kl": ("KL of image codes", "{:.3f}"),
@@ -46,53 +50,110 @@ QUALITY = {
 }
 # What a model is judged by: the first of these that was measured.
 MAIN = ("accuracy", "image_to_text_r1", "cider", "vqa_accuracy", "miou", "bits_per_byte", "top1_agreement")
-_MUCH_WORSE = 2.0
-_MUCH_LESS_ACCURATE = 0.05
+SPEEDS = {"prefill": "Prefill, tokens/s", "decode": "Decode, tokens/s", "samples": "Samples/s"}
+_COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "flops": ("FLOPs for a sample", lambda flops: f"{flops / 1e9:.3g} G"),
+    "flops_per_token": ("FLOPs for a token", lambda flops: f"{flops / 1e9:.3g} G"),
+    "kv_bytes_per_token": ("KV cache for a token", lambda size: f"{size / 1e3:.3g} kB"),
+    "load_seconds": ("Time to load", "{:.2g} s".format),
+    "peak_ram_bytes": ("Peak RAM", format_bytes),
+    "peak_gpu_bytes": ("Peak GPU memory", format_bytes),
+}
+_SOAK: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "batches": ("Batches", str),
+    "failures": ("Failures", str),
+    "tokens_per_second": ("Tokens/s", format_count),
+    "slowdown": ("Slowdown", "{:+.1%}".format),
+    "memory_growth_bytes": ("Memory growth", lambda size: f"{size / 1e6:+.1f} MB"),
+}
+_UNSHOWN = {"loss", "image_loss"}
+
+Row = list[str]
 
 
-def summary(record: dict[str, Any]) -> list[list[str]]:
-    """Rows of cells. The first row is the header, and a row of one cell is a heading."""
+def summary(record: dict[str, Any], spread: bool = True) -> list[Row]:
+    """The first row is the header, and a row of one cell is a heading. A cell's `spread` is on a second line."""
     models = record["models"]
-    total = models[0]["parameters"]
-    rows = [
-        ["", *(model["name"] for model in models)],
-        ["Parameters", *(f"{format_count(m['parameters'])} ({m['parameters'] / total:.1%})" for m in models)],
-        ["Weights", *(format_bytes(model["bytes"]) for model in models)],
+    rows = [["", *(model["name"] for model in models)], *_sizes(models), *_speeds(models), *_shapes(models)]
+    for source in models[0].get("quality", {}):
+        rows += [f"On {source}{_drawn(record, source)}"], *_quality(record, source)
+    rows += _checks(record)
+    return rows if spread else [rows[0], *([cell.partition("\n")[0] for cell in row] for row in rows[1:])]
+
+
+def figure(key: str, value: float) -> str:
+    return QUALITY.get(key, (key, "{:.4g}"))[1].format(value)
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _listed(found: list[dict[str, Any]], titles: dict[str, tuple[str, Callable[[Any], str]]]) -> Iterator[Row]:
+    for key, (title, form) in titles.items():
+        if any(key in each for each in found):
+            yield [title, *(form(each[key]) if key in each else "-" for each in found)]
+
+
+def _sizes(models: list[dict[str, Any]]) -> Iterator[Row]:
+    total, stored = models[0]["parameters"], all("disk_bytes" in model for model in models)
+    yield ["Parameters", *(f"{format_count(m['parameters'])} ({m['parameters'] / total:.1%})" for m in models)]
+    yield [
+        "Weights on disk" if stored else "Weights",
+        *(format_bytes(m["disk_bytes" if stored else "bytes"]) for m in models),
     ]
-    if all("flops" in model for model in models):
-        rows.append(["FLOPs for a sample", *(f"{model['flops'] / 1e9:.3g} G" for model in models)])
-        rows.append(["Time for a sample", *(f"{1000 * model['seconds_per_sample']:.3g} ms" for model in models)])
+    yield from _listed(models, _COSTS)
+
+
+def _speeds(models: list[dict[str, Any]]) -> Iterator[Row]:
+    def cell(speed: dict[str, float]) -> str:
+        return f"{rate(speed['median'])}\n{rate(speed['least'])} to {rate(speed['most'])}"
+
+    return _listed([model.get("speed", {}) for model in models], {key: (title, cell) for key, title in SPEEDS.items()})
+
+
+def _shapes(models: list[dict[str, Any]]) -> Iterator[Row]:
     known = dict.fromkeys(field for model in models for field in model["shape"])
     for config in dict.fromkeys(field.rpartition(".")[0] for field in known):
         for own, title in _SHAPE.items():
             cells = [_size(model, field := f"{config}.{own}".lstrip(".")) for model in models]
             if field in known and (len(set(cells)) > 1 or own in ("num_hidden_layers", "intermediate_size")):
-                rows.append([f"{title} ({config.removesuffix('_config')})" if config else title, *cells])
-    for source in models[0].get("quality", {}):
-        rows.append([f"On {source}{_drawn(record, source)}"])
-        for key, (title, form) in QUALITY.items():
-            values = [model.get("quality", {}).get(source, {}).get(key) for model in models]
-            if any(value is not None for value in values):
-                title = title.format(first="first" if record["command"] == "eval" else "original")
-                rows.append([title, *("-" if value is None else form.format(value) for value in values)])
-    return rows
+                yield [f"{title} ({config.removesuffix('_config')})" if config else title, *cells]
 
 
-def remarks(record: dict[str, Any]) -> list[str]:
-    """The record's notes, after a plain statement of whatever got much worse."""
-    before, after = (record["models"][index].get("quality", {}) for index in (0, -1))
-    worse = []
-    for name, figures in after.items() if record["command"] != "eval" else ():
-        was = before[name]
-        key = next((key for key in MAIN if key in was and key in figures), None)
-        if was.get("bits_per_byte"):
-            # For each of the original's tokens, since the vocabulary may have been trimmed.
-            ratio = math.exp(min(was["loss"] * (figures["bits_per_byte"] / was["bits_per_byte"] - 1), 700))
-            if ratio >= _MUCH_WORSE:
-                worse.append(f"Perplexity on {name} is {ratio:.1f} times the original's.")
-        elif key and (lost := was[key] - figures[key]) >= _MUCH_LESS_ACCURATE:
-            worse.append(f"{QUALITY[key][0]} on {name} is {100 * lost:.0f} points below the original's.")
-    return [f"{remark} Train for longer, or keep more of the model." for remark in worse] + record["notes"]
+def _quality(record: dict[str, Any], source: str) -> Iterator[Row]:
+    def cell(model: dict[str, Any], key: str) -> str:
+        if (value := model.get("quality", {}).get(source, {}).get(key)) is None:
+            return "-"
+        bounds = model.get("intervals", {}).get(source, {}).get(key)
+        return figure(key, value) + (f"\n{figure(key, bounds[0])} to {figure(key, bounds[1])}" if bounds else "")
+
+    present = dict.fromkeys(key for model in record["models"] for key in model.get("quality", {}).get(source, {}))
+    first = "first" if record["command"] == "eval" else "original"
+    for key in dict.fromkeys([*QUALITY, *present]):
+        if key in present and key not in _UNSHOWN:
+            title = QUALITY[key][0].format(first=first) if key in QUALITY else key
+            yield [title, *(cell(model, key) for model in record["models"])]
+
+
+def _checks(record: dict[str, Any]) -> Iterator[Row]:
+    models = record["models"]
+    if all("languages" in model for model in models):
+        yield ["Built-in questions: right / in their language / asked"]
+        for name in models[0]["languages"]:
+            yield [name, *("{right} / {in_language} / {asked}".format(**model["languages"][name]) for model in models)]
+        yield from _listed([m["endings"] for m in models], {k: (t, form.format) for k, (t, form) in QUALITY.items()})
+    if all("needle" in model for model in models):
+        yield [f"Needle in up to {models[0]['needle']['lengths'][-1]:,} tokens"]
+        yield [
+            "Longest context that passed",
+            *(f"{m['needle']['longest']:,}" if m["needle"]["longest"] else "none" for m in models),
+        ]
+        found = [[each for row in model["needle"]["found"] for each in row] for model in models]
+        yield ["Found", *(f"{sum(each)} of {len(each)}" for each in found)]
+    if all("soak" in model for model in models):
+        yield ["Soak"]
+        yield from _listed([model["soak"] for model in models], _SOAK)
 
 
 def _drawn(record: dict[str, Any], source: str) -> str:

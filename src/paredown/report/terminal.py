@@ -6,9 +6,11 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 from rich.tree import Tree
 
-from paredown.report.summary import remarks, summary
+from paredown.report.summary import summary
+from paredown.report.verdict import warnings
 from paredown.sizes import format_bytes, format_count
 
 _MOST_SHAPES = 20
@@ -30,7 +32,7 @@ def printable(text: str) -> str:
 def show_results(record: dict[str, Any], stderr: bool = False) -> None:
     console = _console(stderr)
     console.print(_table(summary(record)))
-    for remark in remarks(record):
+    for remark in (*warnings(record), *record["notes"]):
         console.print(printable(f"Note: {remark}"), soft_wrap=True)
 
 
@@ -88,7 +90,10 @@ def _table(rows: list[list[str]], last: Any = "right", padding: int = 1) -> Tabl
     for row in rows[1:]:
         if len(row) == 1:
             table.add_section()
-        table.add_row(*map(printable, row), style="bold" if len(row) == 1 else None)
+        cells = [Text(printable(cell)) for cell in row]
+        for cell in cells[1:]:
+            cell.highlight_regex(r"\n.*", "dim")
+        table.add_row(*cells, style="bold" if len(row) == 1 else None)
     return table
 
 

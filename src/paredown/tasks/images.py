@@ -19,9 +19,11 @@ from paredown.hardware import Hardware
 from paredown.progress import Advance
 from paredown.structure import Structure
 from paredown.tasks.base import Batch
+from paredown.tasks.pixels import Pixels, processed
 
 Text = tuple[str, str | None]  # what the model is given, and what it should make of that, if that is known
 _USUAL_TEXT = 16  # tokens
+_PATCH = 256  # pixels that count as a token, for a model that has none
 # The least share of an image's area in a view, by whether that is mild. Only the others may be mirrored. Where labels
 # are learnt all are mild, since a label may be about any part of the image, and about left and right.
 _LEAST_AREA, _MILD_SHARE = {True: 0.8, False: 0.3}, 1 / 3
@@ -62,7 +64,10 @@ class Eye(Encoder):
         towers = structure.family.towers
         self.patches = {tower.name: tower.tokens(self.config) for tower in towers if tower.tokens}
         text = self.config.text_config.max_position_embeddings if self.fills else _USUAL_TEXT
-        self.length = task.images * self.patches[towers[0].name] + task.texts * text
+        if structure.family.opaque:
+            self.length = math.ceil(math.prod(Pixels.of(processor, self.config, "the model").shape[1:]) / _PATCH)
+        else:
+            self.length = task.images * self.patches[towers[0].name] + task.texts * text
         self.classes: Sequence[tuple[str, ...]] = ()  # from --classes
         self.prompt_form = "a photo of a {}."
         self.augments, self.supervised = True, False  # the latter: the data's own labels are learnt
@@ -132,9 +137,7 @@ class Eye(Encoder):
         return self.processed(images).to(hardware.device, hardware.dtype)
 
     def processed(self, images: Sequence[Image.Image]) -> Tensor:
-        grey = getattr(getattr(self.config, "vision_config", self.config), "num_channels", 3) == 1
-        images = [image.convert("L") if grey else image for image in images]
-        return self.processor(images, return_tensors="pt")["pixel_values"]
+        return processed(self.processor, self.config, images)
 
     def tokens(self, texts: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
         """Their ids, and which of those the model attends to."""
@@ -220,6 +223,7 @@ def image_batch(
 
     towers = {tower.name: masks(tower) for tower in eye.structure.family.towers}
     labels = torch.as_tensor(labels, dtype=torch.long, device=pixels.device)
+    towers = towers or {"": (each := pixels.new_ones(len(pixels), 1, dtype=torch.bool), each)}
     return Batch(inputs, *[*towers.values()][-1], labels, shots, towers)
 
 

@@ -2,10 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from paredown.data.scenes import Scene
 from paredown.errors import ParedownError
-from paredown.hardware import Hardware
+from paredown.hardware import Hardware, lower_precision
 from paredown.tasks.base import Batch
 from paredown.tasks.images import Eye, ImageTask, Shot, Text, first, image_batch, owners
 
@@ -22,6 +26,11 @@ class ImageClassification(ImageTask):
         read = 2 if eye.structure.kind.__name__.endswith("WithTeacher") else 1
         inputs = {"pixel_values": eye.pixels(shots, hardware)}
         return [image_batch(shots, inputs, [shot.label for shot in shots], read=read)]
+
+    def features(self, model: Any, batch: Batch) -> Tensor:
+        pixels, opaque = batch.inputs["pixel_values"], batch.samples[0].eye.structure.family.opaque
+        with lower_precision(pixels.device, pixels.dtype if opaque else torch.float32):
+            return super().features(model, batch)
 
 
 class ImagePairs(ImageTask):

@@ -1,4 +1,4 @@
-"""`--tensorboard`: each loss by step."""
+"""Follows a run: its progress, and for `--tensorboard` each loss by step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from paredown.errors import ParedownError
+from paredown.progress import Advance
 from paredown.training.fit import History
 
 
@@ -15,7 +16,22 @@ def check_tensorboard() -> None:
 
 
 @contextmanager
-def curves(folder: str | None) -> Iterator[Callable[[History], None]]:
+def watching(folder: str | None, advance: Advance) -> Iterator[Callable[[History], None]]:
+    """Yields the `watch` of `fit`. `advance` is told shares of the whole."""
+    shown = 0.0
+
+    def watch(history: History) -> None:
+        nonlocal shown
+        draw(history)
+        advance((done := len(history.losses) / history.steps) - shown)
+        shown = done
+
+    with _curves(folder) as draw:
+        yield watch
+
+
+@contextmanager
+def _curves(folder: str | None) -> Iterator[Callable[[History], None]]:
     """Yields a function that writes a history's latest step."""
     if folder is None:
         yield lambda history: None

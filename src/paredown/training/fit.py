@@ -32,6 +32,17 @@ class History:
     counts: dict[str, int] = field(default_factory=dict)  # the objective's, over all steps
     clock: list[float] = field(default_factory=list)  # seconds after the first validation, and after each step
 
+    def notes(self) -> list[str]:
+        notes = [f"Training stopped early: {self.stopped}."] if self.stopped else []
+        if self.kept_step == 0:
+            notes.append(
+                "Training did not help on the validation data, so the model from before it was kept. "
+                "Try more data or a lower --learning-rate."
+            )
+        elif self.kept_step < len(self.losses):
+            notes.append(f"Validation was best at step {self.kept_step}, so that step's weights were kept.")
+        return notes
+
 
 def fit(
     objective: Objective,
@@ -44,7 +55,7 @@ def fit(
 ) -> History:
     """Train, from the latest of the `checkpoints` if there is one. `watch` is called after every step.
 
-    Afterwards the objective holds the step that it keeps, in fp32.
+    Afterwards the objective holds the step that it keeps, in fp32. Without `validation` that can only be the last.
     """
     return _Run(objective, validation, schedule, placement, checkpoints).train(updates, watch)
 
@@ -63,6 +74,7 @@ class _Run:
         self.team, self.checkpoints = placement.team, checkpoints
         self.updaters = [Updater(phase, placement) for phase in objective.phases()]
         self.weights = {f"{u.name}.{index}": master for u in self.updaters for index, master in enumerate(u.masters)}
+        self.weights |= objective.statistics()
         self.history, self.started = History(schedule.steps), time.monotonic()
         self.best: dict[str, Tensor] = {}  # where there are no files to hold them
 
@@ -99,7 +111,7 @@ class _Run:
         history, losses = self.history, dict[str, float]()
         passes, counts = self._agree(batches)
         share = self.schedule.learning_share(step, history.steps)
-        for updater in self.updaters:
+        for updater in (each for each in self.updaters for _ in range(each.repeats)):
             means, finite = updater.update(self.objective, passes, counts, share, self.schedule.clip)
             parts = self.team.gather(means)
             losses |= {name: sum(part[name] for part in parts) for name in means}
@@ -131,6 +143,8 @@ class _Run:
 
     @torch.no_grad()
     def _validate(self, step: int, last: bool = False) -> float:
+        if not self.validation:
+            return math.nan
         history, (passes, counts) = self.history, self._agree(self.team.part(self.validation))
         sums = [(weight, self.objective(batch, None)) for batch, weight in passes]
         own = sum(weight * total.item() / max(counts[name], 1) for weight, part in sums for name, total in part.items())
@@ -146,12 +160,13 @@ class _Run:
         return loss
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for updater in self.updaters for name, tensor in updater.state().items()}
+        states = {name: tensor for updater in self.updaters for name, tensor in updater.state().items()}
+        return states | self.objective.statistics() | self.objective.stores()
 
     def _save(self, step: int) -> None:
         assert self.checkpoints
         # Weights that a finite gradient has overflowed end the run at the next step.
-        if whole(torch.nn.utils.get_total_norm(self.weights.values())).isfinite():
+        if whole(torch.nn.utils.get_total_norm([w for u in self.updaters for w in u.masters])).isfinite():
             state = {"history": asdict(self.history), "memory": self.objective.memory}
             self.checkpoints.save(step, self._tensors(), state, self.history.kept_step)
 
@@ -172,7 +187,7 @@ class _Run:
             self.objective.reshard()  # type: ignore[operator]
         if finite and self.objective.keeps == "last":
             history.kept_step = len(history.losses)
-        elif not finite or history.kept_step < len(history.losses):
+        elif self.validation and (not finite or history.kept_step < len(history.losses)):
             if self.checkpoints:
                 self.checkpoints.load_best(history.kept_step, self.weights)
             for name, weight in self.best.items():

@@ -7,20 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-
-def adamw(
-    parameters: Sequence[Tensor],
-    learning_rate: float,
-    decay: float = 0.0,
-    scales: Sequence[float] = (),
-    momentum: float = 0.9,
-) -> torch.optim.Optimizer:
-    """Only matrices decay. Each parameter's rate is multiplied by its scale."""
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    for parameter, scale in zip(parameters, scales or [1.0] * len(parameters), strict=True):
-        groups.setdefault((scale, decay * (parameter.ndim > 1)), []).append(parameter)
-    listed = [{"params": group, "scale": key[0], "weight_decay": key[1]} for key, group in groups.items()]
-    return torch.optim.AdamW(listed, lr=learning_rate, betas=(momentum, 0.95), fused=True)
+from paredown.training.optimizers import adamw
 
 
 @dataclass(frozen=True)
@@ -31,6 +18,8 @@ class Phase:
     parameters: list[nn.Parameter]
     learning_rate: float
     optimizer: Callable[[Sequence[Tensor], float], torch.optim.Optimizer] = adamw
+    repeats: int = 1  # updates in each step, of which the history has the last
+    steady: bool = False  # its rate follows no schedule
 
 
 class Objective(nn.Module):
@@ -53,6 +42,14 @@ class Objective(nn.Module):
     def blocks(self) -> Sequence[nn.Module]:
         """The parts that are gathered one at a time when the parameters are sharded."""
         return ()
+
+    def statistics(self) -> dict[str, Tensor]:
+        """Tensors that change without a gradient, and belong to the weights of their step: those of batch norms."""
+        return {}
+
+    def stores(self) -> dict[str, Tensor]:
+        """Further ones that a resumed run needs."""
+        return {}
 
     def kind(self, batch: Any) -> str:
         """Batches of one kind use the same parameters. Validation must have one of each kind."""

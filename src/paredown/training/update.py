@@ -19,6 +19,7 @@ Pass = tuple[Any, float]  # a batch, and 1; or 0 where a process only keeps in s
 class Updater:
     def __init__(self, phase: Phase, placement: Placement) -> None:
         self.name, self.parameters, self.peak = phase.name, phase.parameters, phase.learning_rate
+        self.repeats, self.steady = phase.repeats, phase.steady
         self.placement, self.processes = placement, placement.team.size
         self.masters = [parameter.detach() for parameter in self.parameters]
         if self.processes == 1:  # otherwise, torch makes these copies as it gathers each block
@@ -76,7 +77,7 @@ class Updater:
 
     def _apply(self, gradients: list[Tensor | None], scale: float, share: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = self.peak * share * group.get("scale", 1)
+            group["lr"] = self.peak * (share > 0 if self.steady else share) * group.get("scale", 1)
         bucket, size = [], 0
         for index, master in enumerate(self.masters):
             gradient, gradients[index] = gradients[index], None

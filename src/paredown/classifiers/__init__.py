@@ -1,0 +1,1 @@
+"""Teaches image classifiers that are held whole, from generated images or from real ones."""
