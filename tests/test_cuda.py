@@ -101,3 +101,18 @@ def test_chat_models_that_see_are_compressed_on_the_gpu(name, vision, tmp_path):
     assert torch.cuda.get_device_name() in record["protocol"]["hardware"]
     pruned, recovered = (model["quality"]["rows.parquet"]["kl"] for model in record["models"][1:])
     assert recovered < 1.1 * pruned
+
+
+@pytest.mark.filterwarnings("ignore:The generator collapsed")
+@pytest.mark.parametrize("method", ["replay", "dafl", "noise"])
+def test_classifiers_are_taught_without_data_on_the_gpu(method, tmp_path):
+    teacher = paredown.distill("resnet14", teacher=pictures.save("vit", tmp_path / "vit"), steps=8, batch_size=32)
+    record = paredown.distill("resnet8", teacher=teacher, method=method, steps=40, batch_size=32).record
+    first, *_, last = record["training"]["history"]["losses"]
+    assert torch.cuda.get_device_name() in record["protocol"]["hardware"] and last != first
+    assert paredown.compress(teacher, keep="60%", steps=2, batch_size=32).record["stages"]
+
+
+def test_costs_and_checks_are_measured_on_the_gpu(source, data):
+    model = paredown.evaluate(source, data=data, languages="on", needle=256, soak=0.5).pop("models")[0]
+    assert model["peak_gpu_bytes"] > model["bytes"] / 2 and model["soak"]["failures"] == 0

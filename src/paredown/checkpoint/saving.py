@@ -126,11 +126,11 @@ def save_whole(model: Any, source: Source, folder: Path) -> Saved:
     if not source.opaque:
         (writer := Writer(folder, stored_name=source.structure.family.stored_name)).add(tensors)
         return writer.finish(source.structure.config, source)
-    if unwrapped(model) is model:
+    if (inner := getattr(model, "timm_model", unwrapped(model))) is model:
         model.save_pretrained(folder)
-    else:
+    else:  # under the names by which timm, or the user's own class, knows the tensors
         model.config.save_pretrained(folder)
-        save_model(unwrapped(model), str(folder / "model.safetensors"))
+        save_model(inner, str(folder / "model.safetensors"), {"format": "pt"})
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)
     _save_readers(source, None, folder)

@@ -33,6 +33,7 @@ class Course:
         self.published = dafl.Settings.of(teacher, options)
         usual: dict[str, Any] = {"hidden_weight": _HINTS if teacher.norms else _HINTS / 10}
         usual |= {"batch_size": self._batch(), "learning_rate": self._rate(options.batch_size or self._batch())}
+        usual["learning_rate"] /= 1 if options.needs_teacher else 3  # for AdamW
         self.clip = options.max_grad_norm
         if self.method == "dafl":
             usual = {"hidden_weight": 0}

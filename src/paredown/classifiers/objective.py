@@ -55,8 +55,9 @@ class Teaching(Objective):
 
     def phases(self) -> list[Phase]:
         parameters, decay = [*self.student.trained, *self.projections.parameters()], self.options.weight_decay
+        # A model that learns from labels alone may become a teacher, and one that Muon has trained is a harder one.
         weights = {id(weight) for name, weight in self.student.matrices.items() if name != self.student.head}
-        matrices = [index for index, parameter in enumerate(parameters) if id(parameter) in weights]
+        matrices = [index for index, parameter in enumerate(parameters) if id(parameter) in weights and self.teacher]
         rate, new = (
             self.options.learning_rate or 0,
             {*map(id, self.projections.parameters()), *map(id, self.student.new)},
@@ -105,7 +106,7 @@ class Teaching(Objective):
         if self.terms:
             losses.append(output_loss(seen.logits, nn.Identity(), lambda rows: partial(loss, rows)) / len(target))
         if taught and grids:
-            losses.append(self._hints(seen, taught)[None] * options.hidden_weight * self.memory["hints"])
+            losses.append(self._hints(seen, taught)[None] * (options.hidden_weight or 0) * self.memory["hints"])
         return torch.cat(losses)
 
     def _hints(self, seen: Seen, taught: Seen) -> Tensor:

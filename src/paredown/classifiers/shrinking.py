@@ -45,7 +45,7 @@ class Shrinking:
     @torch.no_grad()
     def choose(self, teacher: Subject, inputs: Tensor) -> Kept:
         """By how far the logits move when a block is skipped. A stage's first block always stays."""
-        batches, damages = inputs.split(16), {}
+        batches, damages = inputs.split(16), dict[str, list[tuple[float, int]]]()
 
         def logits() -> Tensor:
             found = torch.cat([teacher(batch).logits for batch in batches])

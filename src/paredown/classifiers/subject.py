@@ -107,7 +107,7 @@ class Subject:
         def note(site: Site, value: Tensor) -> None:
             calls.append((site, value.shape if value.is_floating_point() else torch.Size()))
 
-        taps = {site: partial(note, site) for site in (Site(n, s) for n in modules for s in ("input", "output"))}  # type: ignore[arg-type]
+        taps = {site: partial(note, site) for site in (Site(n, s) for n in modules for s in ("input", "output"))}
         with tap(self.model, taps), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self._logits(self.blank)
         self.flops, times = counter.get_total_flops() // len(self.blank), Counter(site for site, _ in calls)
@@ -137,7 +137,8 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = torch.batch_norm_update_stats(maps, *maps.new_zeros(2, maps.shape[1], dtype=torch.float32), 1)
+        mean, variance = maps.new_zeros(2, maps.shape[1], dtype=torch.float32)
+        mean, variance = torch.batch_norm_update_stats(maps, mean, variance, 1)
         ctx.save_for_backward(maps, mean)
         return mean, variance
 

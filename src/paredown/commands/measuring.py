@@ -106,8 +106,8 @@ class Measuring:
         if seconds := float(self.options.soak or 0):
             with stage("soak", seconds) as advance:
                 entry["soak"] = cost.soak(model, seconds, hardware, advance)
-        if "accuracy" in (headline := next(iter(entry["quality"].values()), {})):
-            entry["accuracy"] = headline["accuracy"]
+        for figures in [*entry["quality"].values()][:1]:
+            entry |= {"accuracy": figures["accuracy"]} if "accuracy" in figures else {}
 
     def _time(self) -> None:
         """All together if they fit, else one after another."""

@@ -62,7 +62,7 @@ def reader(source: Source, options: DataOptions, invents: bool = False) -> Calla
         raise ParedownError(f"--multi-scale is for segmentation, which {source.name} does not do. Leave it out.")
     if not task.sees:
         return partial(read, column=options.column)
-    if source.guessed_pixels and (options.data or getattr(options, "eval_data", ())):
+    if source.guessed_pixels and given(options, ("data", "eval_data")):
         raise ParedownError(f"To read images for a {source.name}, give mean= and std=, or processor=.")
     if not (options.data or task.draws or invents):
         raise ParedownError(f"{source.name} cannot make its own data. Give --data: {task.columns}.")  # type: ignore[attr-defined]

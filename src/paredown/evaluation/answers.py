@@ -31,7 +31,7 @@ class Answer:
 
 def answer(model: Any, encoder: Encoder, prompts: Sequence[str | Chat], limit: int, hardware: Hardware) -> list[Answer]:
     """Greedily. A prompt that leaves no room loses its start."""
-    limit, answers = min(limit, encoder.length // 2), {}
+    limit, answers = min(limit, encoder.length // 2), dict[int, Answer]()
     rows = [encoder.prompt(prompt)[limit - encoder.length :] for prompt in prompts]
     waiting = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
     while len(answers) < len(rows):

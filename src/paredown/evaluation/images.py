@@ -57,7 +57,7 @@ class ImageExam:
 
     def typical(self, eye: Eye) -> Batch:
         """One pass of samples, with one text each."""
-        given = next(reversed(self.held_out.values()))
+        given = [*self.held_out.values()][-1]
         kind = min(shot.kind for shot in given)
         some = next(self._groups([shot for shot in given if shot.kind == kind]))
         return self._batch([self._single(shot) for each in some for shot in eye.recode(each)])
