@@ -294,3 +294,17 @@ def test_smollm2_finds_the_needle_at_a_thousand_tokens(data):
         "HuggingFaceTB/SmolLM2-135M-Instruct", data=data, eval_tokens=64, needle=1000, speed="off", quiet=True
     )
     assert record["models"][0]["needle"]["longest"] == 1000
+
+
+def test_one_check_that_fails_costs_no_other(source, data, monkeypatch, tmp_path, capsys):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr("paredown.commands.measuring.find_needles", exhausted)
+    with pytest.raises(SystemExit) as stop:
+        main(
+            ["eval", str(source), str(source), f"--data={data}", "--eval-tokens=200", f"--output={tmp_path}", "--json"]
+        )
+    record = json.loads(capsys.readouterr().out)
+    assert stop.value.code == 1 and "needle failed: no room" in (tmp_path / "report.html").read_text()
+    assert all(model.keys() >= {"perplexity", "languages", "speed"} for model in record["models"])

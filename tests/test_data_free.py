@@ -209,7 +209,7 @@ def test_any_module_can_teach_and_learn(tables, tmp_path, softmax):
     assert all(torch.equal(tensor, before[name]) for name, tensor in student.state_dict().items())
     load_model(student, tmp_path / "out/model.safetensors")
     assert same(student, result.model)
-    assert paredown.evaluate(student, data=tables[1], **inputs, **QUICK)["models"][0]["accuracy"] == accuracy(result)
+    assert paredown.evaluate(result, data=tables[1], **inputs, **QUICK)["models"][0]["accuracy"] == accuracy(result)
     with pytest.raises(ParedownError, match="weights of a Plain"):
         paredown.load(tmp_path / "out")
 
@@ -398,3 +398,11 @@ def test_mistakes_are_named(teacher, tables, source, tmp_path):
 def test_inspect_shows_an_opaque_model(teacher, capsys):
     main(["inspect", str(teacher), "--keep", "50%"])
     assert f"{paredown.load(teacher).num_parameters():,} parameters" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:The generator collapsed")
+def test_a_teacher_in_half_precision_gives_such_a_student(teacher, tables):
+    result = paredown.distill(
+        "resnet8", teacher=paredown.load(teacher, dtype="bfloat16"), eval_data=tables[1], steps=2, **SMALL
+    )
+    assert result.model.dtype == torch.bfloat16 and accuracy(result, 0) > 0.9

@@ -37,13 +37,13 @@ def sentences(count, seed=0):
     return [f"The {a} {v} in the {HOMES[a]} on day {rng.randrange(1000)}." for a, v in zip(animals, verbs, strict=True)]
 
 
-def make_tokenizer(seed=0, template=TEMPLATE):
+def make_tokenizer(seed=0, template=TEMPLATE, size=VOCAB):
     """Its pad token is its end token, as in many published models."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB,
+        vocab_size=size,
         special_tokens=["<|end|>", "<|start|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
@@ -59,6 +59,13 @@ def make_qwen_tokenizer():
     spec = json.loads(make_tokenizer().backend_tokenizer.to_str())["model"]
     named = dict.fromkeys(("eos_token", "pad_token", "unk_token"), "<|end|>")
     return Qwen2Tokenizer(vocab=spec["vocab"], merges=list(map(tuple, spec["merges"])), **named)
+
+
+def make_glm_tokenizer():
+    """llama.cpp's converter looks for these two tokens."""
+    tokenizer = make_tokenizer(size=VOCAB - 2)
+    tokenizer.add_tokens(["<|endoftext|>", "<|user|>"], special_tokens=True)
+    return tokenizer
 
 
 def make_wordpiece():

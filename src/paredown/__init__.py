@@ -5,7 +5,7 @@ import paredown
 result = paredown.compress("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%", output="small")
 """
 
-from paredown.api import compress, distill, evaluate, finetune, generate, inspect, load, prune, run
+from paredown.api import compress, distill, evaluate, export, finetune, generate, inspect, load, prune, quantize, run
 from paredown.errors import ParedownError
 from paredown.version import __version__
 
@@ -15,10 +15,12 @@ __all__ = [
     "compress",
     "distill",
     "evaluate",
+    "export",
     "finetune",
     "generate",
     "inspect",
     "load",
     "prune",
+    "quantize",
     "run",
 ]

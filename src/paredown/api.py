@@ -7,6 +7,7 @@ torch is imported on the first call, so that importing paredown costs nothing.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -16,11 +17,13 @@ from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
     DataOptions,
+    ExportOptions,
     FinetuneOptions,
     GenerateOptions,
     InspectOptions,
     JobOptions,
     PruneOptions,
+    QuantizeOptions,
     StudentOptions,
     build,
 )
@@ -41,6 +44,9 @@ class _Readers(NamedTuple):
 
 
 _OWN = _Readers()
+# transformers imports torchao wherever that is installed, and torchao then lists the GPU kernels that it cannot load.
+logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
 
 
 def compress(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
@@ -75,6 +81,26 @@ def finetune(model: Any, *, tokenizer: Any = None, processor: Any = None, **opti
     result = paredown.finetune("small", data="corpus.txt", tokens="2M", output="better")
     """
     return _run_job("finetune", model, None, _readers(options, tokenizer, processor), build(FinetuneOptions, options))
+
+
+def quantize(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
+    """Store the weights of the blocks in 8 or 4 bits, in a form that `from_pretrained` opens.
+
+    result = paredown.quantize("small", to="w4a16", data="notes.txt", output="smaller")
+    """
+    return _run_job("quantize", model, None, _Readers(tokenizer, processor), build(QuantizeOptions, options))
+
+
+def export(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> dict[str, Any]:
+    """Write a model as GGUF, ONNX or a torch.export program, and compare that with it in its real runtime.
+
+    paredown.export("small", to="gguf", gguf_type="q8_0", output="small.gguf")["export"]["verified"]
+    """
+    readers, checked = _readers(options, tokenizer, processor), build(ExportOptions, options)
+    from paredown.commands.export import export
+
+    with _running():
+        return export(_source(model, readers), checked)
 
 
 def run(
@@ -187,8 +213,10 @@ def _source(model: Any, readers: _Readers = _OWN, first: Source | None = None) -
     """A plain module that is given no inputs of its own takes those of the `first` model."""
     from torch.nn import Module
 
-    from paredown.checkpoint.source import Source, is_transformers
+    from paredown.checkpoint.source import Result, Source, is_transformers
 
+    if isinstance(model, Result) and not is_transformers(model.model):
+        model = model.model
     if not isinstance(model, Module) or is_transformers(model):
         return Source(model, readers.tokenizer, readers.processor)
     from paredown.checkpoint.opaque import wrap

@@ -11,19 +11,21 @@ import tyro
 from tyro.conf import FlagCreatePairsOff, arg
 
 from paredown import api, recipes
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, printable
 from paredown.options import (
     CompressOptions,
     DataOptions,
+    ExportOptions,
     FinetuneOptions,
     GenerateOptions,
     InspectOptions,
     JobOptions,
     PruneOptions,
+    QuantizeOptions,
     RecipeOptions,
     StudentOptions,
 )
-from paredown.report.terminal import printable, show_inspection, show_results
+from paredown.report.terminal import show_export, show_inspection, show_results
 from paredown.version import __version__
 
 Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
@@ -59,6 +61,23 @@ def finetune(model: Model, /, options: Flags[FinetuneOptions], json: Json = Fals
     _job(api.finetune, model, options, json)
 
 
+def quantize(model: Model, /, options: Flags[QuantizeOptions], json: Json = False) -> None:
+    """Store the weights of the blocks in 8 or 4 bits, in a form that from_pretrained opens."""
+    _job(api.quantize, model, options, json)
+
+
+def export(model: Model, /, options: Flags[ExportOptions], json: Json = False) -> None:
+    """Write a model as GGUF, ONNX or a torch.export program, and check it in its real runtime."""
+    _show(api.export(model, **asdict(options)), show_export, json)
+
+
+def get_llama_cpp() -> None:
+    """Download llama.cpp's converter and programs, for export --to gguf."""
+    from paredown.deploy.llama_cpp import get
+
+    print(printable(f"llama.cpp is in {get()}."))
+
+
 def evaluate(
     models: Annotated[list[str], arg(metavar="MODEL [MODEL ...]", help="Hub names or folders.")],
     /,
@@ -66,7 +85,8 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure models side by side, each against the first."""
-    _show(api.evaluate(*models, **asdict(options)), show_results, json)
+    _show(record := api.evaluate(*models, **asdict(options)), show_results, json)
+    _exit_on_failure(record)
 
 
 def inspect(model: Model, /, options: Flags[InspectOptions], json: Json = False) -> None:
@@ -139,7 +159,11 @@ def _finish(result: Any, output: str, json: bool) -> None:
     _show(result.record, show_results, json)
     if not json:
         print(printable(f"Saved to {output}. The report is {output.rstrip('/')}/report.html."))
-    if failure := result.record.get("failure"):
+    _exit_on_failure(result.record)
+
+
+def _exit_on_failure(record: dict[str, Any]) -> None:
+    if failure := record.get("failure"):
         _exit(ParedownError(), failure, status=1)
 
 
@@ -163,5 +187,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "finetune": finetune,
     "eval": evaluate,
     "generate": generate,
+    "quantize": quantize,
+    "export": export,
     "run": run,
+    "get-llama-cpp": get_llama_cpp,
 }

@@ -1,5 +1,8 @@
 """The one exception that users are meant to read."""
 
+import re
+from importlib.util import find_spec
+
 
 class ParedownError(ValueError):
     """A problem that the user can fix. Its message names the value, the cause and the fix."""
@@ -9,3 +12,14 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def require_packages(purpose: str, *packages: str) -> None:
+    """By the names that pip knows."""
+    if missing := [package for package in packages if find_spec(package.replace("-", "_")) is None]:
+        raise ParedownError(f"{purpose} needs a package that is not installed. Run: pip install {' '.join(missing)}")
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a file's name or a model's output could drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)

@@ -33,10 +33,9 @@ class Hardware:
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
-    @property
-    def exact(self) -> "Hardware":
-        """For placing a model that computes under `lower_precision`."""
-        return replace(self, dtype=torch.float32)
+    def place_exactly(self, module: nn.Module) -> Any:
+        """All in fp32, for a model that computes under `lower_precision`."""
+        return replace(self, dtype=torch.float32).place(module).float()
 
     def memory(self) -> int:
         """Bytes that the device has for this process."""

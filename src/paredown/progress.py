@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bars
 
+from paredown.errors import printable
 from paredown.sizes import format_seconds
 
 Advance = Callable[[float], None]
@@ -26,7 +27,7 @@ class Progress:
         self.seconds: dict[str, float] = {}  # of finished stages
 
     def say(self, message: str) -> None:
-        self.console.print(message)
+        self.console.print(printable(message))
 
     @contextmanager
     def stage(self, title: str, total: float, part_of: str = "") -> Iterator[Advance]:
@@ -36,7 +37,7 @@ class Progress:
         live = self.console.is_terminal
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         bars = Bars(*columns, TextColumn("{task.fields[left]}"), console=self.console, transient=True, disable=not live)
-        task = bars.add_task(title, total=total, left="")
+        task = bars.add_task(printable(title), total=total, left="")
 
         def advance(amount: float) -> None:
             nonlocal done, logged

@@ -3,9 +3,13 @@
 For a wide layer, H is a large part of all memory. So whatever is given it works in its place, and destroys it.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+Decide = Callable[[int, Tensor, Tensor], Tensor]
+_RUN = 128
 _ROUNDS = 10  # more rounds measure no better
 
 
@@ -95,3 +99,24 @@ def _damped_factor(gram: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     correlation = gram.div_(scale).div_(scale[:, None]).T  # in LAPACK's order, which lets it work in place
     correlation.diagonal().fill_(1 + ridge)
     return scale, torch.linalg.cholesky(correlation, out=correlation)
+
+
+def settle(weight: Tensor, gram: Tensor, ridge: float, order: Tensor, decide: Decide) -> Tensor:
+    """Fix a weight's columns in this `order`, and let the later ones make up for each change (GPTQ, SparseGPT).
+
+    `decide` is given the column's number, the present values of it and of the rest of its run of 128 as rows, and how
+    little a change of each of those costs. It returns the column's final values.
+    """
+    scale, factor = _damped_factor(gram[order][:, order], ridge)
+    inverse = torch.cholesky_inverse(factor).div_(scale).div_(scale[:, None])
+    upper, columns = torch.linalg.cholesky(inverse, upper=True), weight.T[order].float()
+    for start in range(0, len(order), _RUN):
+        run, local = columns[start : start + _RUN], upper[start : start + _RUN, start : start + _RUN]
+        errors, ease = torch.empty_like(run), local.diagonal()
+        for place, column in enumerate(order[start : start + _RUN].tolist()):
+            final = decide(column, run[place:], ease[place:])
+            errors[place] = (run[place] - final) / ease[place]
+            run[place] = final
+            run[place + 1 :].addr_(local[place, place + 1 :], errors[place], alpha=-1)
+        columns[start + _RUN :].addmm_(upper[start : start + _RUN, start + _RUN :].T, errors, alpha=-1)
+    return columns[order.argsort()].T

@@ -143,6 +143,7 @@ def _renumbered(student: Source, teacher: Source) -> Source:
 def _speaking_like(student: Source, teacher: Source, config: Any, read: Read) -> Source:
     structure, other = teacher.structure, copy.copy(teacher)
     other.structure, other.given_model = Structure(structure.family, skeleton(structure.kind, config)), None
+    other.is_stored = False
     for cached in ("model", "fingerprint"):
         vars(other).pop(cached, None)
     other.tokenizer, other.generation_config, other.read = student.tokenizer, student.generation_config, read

@@ -53,7 +53,10 @@ class Writer:
             _check_finite(name, tensor)
             self.waiting[name] = tensor.detach().cpu().contiguous()
             self.checksums[name] = checksum(self.waiting[name])
-            self.size, self.dtype = self.size + tensor.nbytes, tensor.dtype
+            self.size, self.dtype = (
+                self.size + tensor.nbytes,
+                tensor.dtype if tensor.is_floating_point() else self.dtype,
+            )
         if sum(tensor.nbytes for tensor in self.waiting.values()) >= self.shard:
             self._flush()
 
@@ -63,7 +66,6 @@ class Writer:
         config, folder, count = copy.deepcopy(config), self.folder, len(self.shards)
         config.dtype, config.architectures = self.dtype, [source.structure.kind.__name__]
         config.save_pretrained(folder)
-        _complete_config(folder / "config.json")
         places: dict[str, str] = {}
         for number, names in enumerate(self.shards, 1):
             file = "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
@@ -75,11 +77,7 @@ class Writer:
             _write_json(
                 folder / "model.safetensors.index.json", {"metadata": {"total_size": self.size}, "weight_map": places}
             )
-        processor = _save_readers(source, tokenizer, folder)
-        # Many published generation configs fail transformers' check on saving, so they are copied or written directly.
-        own = generation or source.given_model or source.task.draws or not (folder / "generation_config.json").exists()
-        if source.writes and own:
-            (generation or source.generation_config).to_json_file(folder / "generation_config.json")
+        processor = save_companions(source, folder, tokenizer, generation)
         return self._verified(config, tokenizer or source.tokenizer, processor)
 
     def _flush(self) -> None:
@@ -133,7 +131,7 @@ def save_whole(model: Any, source: Source, folder: Path) -> Saved:
         save_model(inner, str(folder / "model.safetensors"), {"format": "pt"})
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)
-    _save_readers(source, None, folder)
+    save_companions(source, folder)
     saved = Saved.open(folder, source)
     reloaded = saved.model.state_dict()
     wrong = [name for name, tensor in tensors.items() if checksum(tensor) != checksum(reloaded[name])]
@@ -149,6 +147,27 @@ def _check_finite(name: str, tensor: Tensor) -> None:
 def _check_same(wrong: list[str]) -> None:
     if wrong:
         raise ParedownError(f"The saved model differs after a reload, in {wrong[0]}, so it was not delivered.")
+
+
+def save_companions(source: Source, folder: Path, tokenizer: Any = None, generation: Any = None) -> Any:
+    """All that goes with the weights and the config in a folder. Returns the processor."""
+    _complete_config(folder / "config.json")
+    processor = _save_readers(source, tokenizer, folder)
+    # Many published generation configs fail transformers' check on saving, so they are copied or written directly.
+    own = generation or source.given_model or source.task.draws or not (folder / "generation_config.json").exists()
+    if source.writes and own:
+        (generation or source.generation_config).to_json_file(folder / "generation_config.json")
+    return processor
+
+
+def in_stock_layout(source: Source, folder: Path) -> Source:
+    """Itself if other programs can read its files. Otherwise a copy in that folder."""
+    if source.given_model is None and not source.layout and not source.structure.family.unused:
+        return source
+    writer = Writer(folder, stored_name=source.structure.family.stored_name)
+    for group in source.structure.groups():
+        writer.add(source.read(group))
+    return writer.finish(source.structure.config, source).source
 
 
 def _save_readers(source: Source, tokenizer: Any, folder: Path) -> Any:

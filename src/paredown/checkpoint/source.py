@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,7 +29,7 @@ from paredown.checkpoint.weights import ENTRIES, Read, Weights, explained, false
 from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
 from paredown.data.samples import Encoder, digest
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ParedownError, first_line, require_packages
 from paredown.families import family_of
 from paredown.family import Family, Shape
 from paredown.hardware import Hardware
@@ -49,6 +50,8 @@ OTHER_FILES = (
     *("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*"),
 )
 _OWN = "paredown_"  # how the model types of our own architectures start
+SPARSITY = "paredown_sparsity"  # a key of the config
+QUANTIZERS = {"int8": "torchao", "nf4": "bitsandbytes", "w4a16": "compressed-tensors"}
 _NO_TEXT = 2**31
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache"}  # keys of a config
 
@@ -85,6 +88,7 @@ class Source:
         elif isinstance(model, str | os.PathLike) and _is_weight_file(file := Path(model).expanduser()):
             model, processor = _opaque().read_cifar_resnet(file)
         self.given_model = None if isinstance(model, str | os.PathLike) else model
+        self.is_stored = self.given_model is None  # just as it is, in files
         self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
@@ -98,8 +102,9 @@ class Source:
         self.name = public_name(self.location) or type(unwrapped(model)).__name__
         named = type(model).__name__ if self.given_model is not None else (config.architectures or [None])[0]
         family = family_of(config.model_type, self.name, named)
-        if getattr(config, "quantization_config", None):
-            raise ParedownError(f"{self.name} is already quantized. Start from the model that it was made from.")
+        self.quantization = _quantization(config)
+        if self.quantization and (self.given_model is not None or self.quantization not in QUANTIZERS):
+            self.refuse_if_quantized()
         self.task: Task = TASKS[family.task]
         self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor, self.task.talks)
         kind, published = model_class(family, config), config
@@ -161,6 +166,15 @@ class Source:
     @cached_property
     def pixels(self) -> Pixels:
         return Pixels.of(self.processor, self.structure.config, self.name)
+
+    def refuse_if_quantized(self) -> None:
+        if self.quantization:
+            raise ParedownError(f"{self.name} is already quantized. Start from the model that it was made from.")
+
+    @property
+    def sparsity(self) -> str | float | None:
+        """That of `--sparsity`, if its blocks' zeros are meant."""
+        return getattr(self.structure.config, SPARSITY, None)
 
     @property
     def classifies_images(self) -> bool:
@@ -247,8 +261,8 @@ class Source:
             if self.task.generates and self.structure.config.tie_word_embeddings and not self.structure.tied:
                 raise false_tie(self.name)
             return lambda names: {name: self.skeleton.get_parameter(name).detach().cpu() for name in names}
-        if self.opaque:
-            tensors = self.model.state_dict()
+        if self.opaque or self.quantization:
+            tensors = (self._load_quantized(unpacked=True) if self.quantization else self.model).state_dict()
             return lambda names: {name: tensors[name] for name in names}
         return Weights(self._with_weights(), self.name, self.structure, self.layout).read
 
@@ -293,6 +307,8 @@ class Source:
     def model(self) -> Any:
         """In its stored precision. Never changed: all work is done on copies."""
         kind, config = self.structure.kind, self.structure.config
+        if self.quantization:
+            return self._load_quantized()
         if self.opaque and self.given_model is not None:
             return self.given_model
         if self.opaque:
@@ -305,14 +321,31 @@ class Source:
     @contextmanager
     def placed(self, hardware: Hardware, whole: bool = True) -> Iterator[Any]:
         """A frozen copy on the device. Unless it is `whole`, it holds one block at a time."""
+        if self.quantization:
+            yield self._load_quantized(True, dtype=hardware.dtype, device_map=hardware.device)
+            return
         if self.opaque:  # it computes under autocast
-            yield hardware.exact.place(self.model)
+            yield hardware.place_exactly(self.model)
             return
         if whole and self.given_model is not None:
             yield hardware.place(self.given_model)
             return
         with placed(self.structure, self.read, hardware, whole) as model:
             yield self._generating(model)
+
+    def _load_quantized(self, unpacked: bool = False, **placement: Any) -> Any:
+        """transformers has no kernel for w4a16, and would otherwise unpack it in the first call of the whole model."""
+        require_packages(self.name, QUANTIZERS[str(self.quantization)], "accelerate")
+        if unpacked and self.quantization == "w4a16":
+            placement["quantization_config"] = import_module("transformers").CompressedTensorsConfig(dequantize=True)
+        with explained(self.name), warnings.catch_warnings(action="ignore"):  # that two such configs are merged
+            model = self.structure.kind.from_pretrained(self._with_weights(), **placement)
+        if self.quantization == "nf4" and isinstance(dtype := placement.get("dtype"), torch.dtype):  # it was ignored
+            for parameter in (each for each in model.parameters() if type(each) is torch.nn.Parameter):
+                parameter.data = parameter.data.to(dtype)
+            for module in (each for each in model.modules() if hasattr(each, "compute_dtype")):
+                module.compute_dtype = dtype
+        return self._generating(model.requires_grad_(False))
 
     def _generating(self, model: Any) -> Any:
         if self.generation_config is not None:
@@ -322,6 +355,8 @@ class Source:
 
 def load(source: Source, dtype: torch.dtype | str | None, device: Any) -> Any:
     """Only parameters are cast: rotary frequencies need their precision."""
+    if source.quantization:
+        return source._load_quantized(dtype=dtype or "auto", device_map=device)
     model = source.model
     if dtype not in (None, "auto"):
         model.config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
@@ -374,6 +409,14 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
         raise
     except Exception as error:  # config validation raises classes of its own
         raise ParedownError(f"The config.json of {location} is not valid: {first_line(error)}.") from error
+
+
+def _quantization(config: Any) -> str | None:
+    """Our name for what its library writes, or else the method's own."""
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
+    return next((name for name, library in QUANTIZERS.items() if library == method), str(method))
 
 
 def is_transformers(model: Any) -> bool:

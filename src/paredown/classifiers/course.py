@@ -31,7 +31,7 @@ class Course:
             shared = {option.name: getattr(options, option.name) for option in fields(TrainOptions)}
             options = DistillOptions(**shared, soft_weight=0, hard_weight=1, hidden_weight=0)
         self.published = dafl.Settings.of(teacher, options)
-        usual: dict[str, Any] = {"hidden_weight": _HINTS if teacher.norms else _HINTS / 10}
+        usual: dict[str, Any] = {"hidden_weight": bool(options.soft_weight) * _HINTS / (1 if teacher.norms else 10)}
         usual |= {"batch_size": self._batch(), "learning_rate": self._rate(options.batch_size or self._batch())}
         usual["learning_rate"] /= 1 if options.needs_teacher else 3  # for AdamW
         self.clip = options.max_grad_norm

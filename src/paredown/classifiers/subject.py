@@ -114,7 +114,9 @@ class Subject:
         norms = []
         for site, shape in (call for call in calls if times[call[0]] == 1 and call[1][:1] == self.blank.shape[:1]):
             module, grid = modules[site.module], tuple(shape[2:] if len(shape) == 4 else shape[1:-1])
-            if site.side == "output" and len(shape) in (3, 4) and math.prod(grid) > 1:
+            # Without a convolution, four axes may well have the channels last.
+            known = len(shape) == 3 or (len(shape) == 4 and any(isinstance(m, nn.Conv2d) for m in module.modules()))
+            if site.side == "output" and known and math.prod(grid) > 1:
                 self.sites[grid] = site
             elif site.side == "input" and isinstance(module, nn.Linear) and len(shape) == 2:
                 self.sites[POOLED], self.head = site, site.module
@@ -125,7 +127,8 @@ class Subject:
 
 def _surprise(norm: Any, maps: Tensor) -> Tensor:
     """In the channels' own deviations, so that one weight serves every layer of every teacher."""
-    mean, variance = _Moments.apply(maps)
+    fast = maps.is_cpu or maps.is_cuda  # no other device has those kernels
+    mean, variance = _Moments.apply(maps) if fast else torch.var_mean(maps.float(), (0, 2, 3), correction=0)[::-1]
     floor = _FLOOR * norm.running_var.mean() + norm.eps
     usual = norm.running_var + floor
     shift, spread = (mean - norm.running_mean) * usual.rsqrt(), ((variance + floor) / usual).log() / 2

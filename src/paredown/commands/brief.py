@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from paredown.checkpoint.pairs import in_vocabulary_of, plan_between
 from paredown.checkpoint.source import Source, check_comparable
-from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, is_quick, is_short
+from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, is_quick, is_short, stand_ins
 from paredown.commands.checks import check_data, check_training, learns_labels
-from paredown.commands.inventing import placeholders
+from paredown.commands.inventing import built_in, placeholders
 from paredown.commands.pictures import (
     batch_size,
     check_metrics,
@@ -27,6 +27,7 @@ from paredown.commands.work import Work
 from paredown.data.corpus import divide
 from paredown.data.reading import Reading, read
 from paredown.data.writing import answerable
+from paredown.deploy.quantizing import check_quantizable
 from paredown.distillation.setup import Setup, choose_setup
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
@@ -83,7 +84,8 @@ class Brief(Work):
         self.remembers = False  # each image is looked at only once
         self.models = self._paired(student) if student else {"original": source}
         self.length = min(source.sample_length(options.seq_len), self.base.sample_length(options.seq_len))
-        read = reader(self.base, options, self.invents)
+        self.stand_ins = stand_ins(source, options)
+        read = reader(self.base, options, self.invents or self.stand_ins)
         self._settle()
         if isinstance(self.options, TrainOptions):
             check_training(self.options, self.base, self.hardware, self.encoder.length)
@@ -91,10 +93,12 @@ class Brief(Work):
             list(map(read, options.data)),
             [read(name, held_out=True) for name in without_choices(options.eval_data, source)],
         )
-        self._read_data([placeholders(source)] if self.invents else data)
+        self._read_data([placeholders(source)] if self.invents else [built_in(source)] if self.stand_ins else data)
         self._size()
         time = "none" if is_quick(options) else "short" if is_short(options) else "enough"
         self.syllabus = Syllabus.of(self.base, options, self.hardware, self.room.writes, time)
+        if self.stand_ins and options.compensates:
+            self.record["notes"].append("Without --data, each weight was only rounded to its nearest value.")
         self.judge = choose_judge(self.encoder, options, self.record["notes"])
         self.plan: Plan | None = plan_between(student, source) if student else None
 
@@ -104,7 +108,7 @@ class Brief(Work):
 
     def foreseen(self) -> Source:
         options, base, candidates = self.options, self.base, self.target.candidates
-        if not isinstance(options, PruneOptions) or (options.uneven and base.task.sees):  # no config holds those heads
+        if not candidates or (getattr(options, "uneven", False) and base.task.sees):  # no config holds those heads
             return base
         if base.task.talks:  # the largest of all its many shapes together would be the original's
             return base.foreseen(max(candidates, key=lambda candidate: candidate.parameters).shape)
@@ -167,15 +171,23 @@ class Brief(Work):
         options, source = self.options, self.source
         self.sweep: list[Target] = []
         self.parameters, self.tokens, self.cuts, self.target = self.base.structure.count(), None, False, Target()
-        if isinstance(options, PruneOptions):
+        if isinstance(options, PruneOptions) and source.sparsity and not options.sparsity:
+            raise ParedownError(
+                f"Pruning would fill in the zeros of {source.name}. Start from its original, or add --sparsity."
+            )
+        if isinstance(options, PruneOptions) and (options.asks_for_shape or not options.sparsity):
             self.corpus.load(_COUNTED_TOKENS if options.vocab_size else 0)
             self.tokens = kept_tokens(source, options, self.corpus.user)
             self.target, *self.sweep = (self._target(replace(options, keep=k)) for k in (options.keep, *options.sweep))
             self.parameters = max(candidate.parameters for candidate in self.target.candidates)
+            if options.quantize and len(self.target.candidates) == 1:  # a shape that the user has spelt out
+                check_quantizable(self.foreseen(), options.quantize)
             self.cuts = any(target.cuts for target in (self.target, *self.sweep))
         trains, has_data = isinstance(options, TrainOptions), bool(options.data and not options.asks_to_write)
-        self.room = fit_memory(source, self.parameters, self.cuts, trains, has_data, self.hardware)
-        check_data(options, source, self.corpus, self.room, self.invents)
+        self.room = fit_memory(
+            source, self.parameters, self.cuts or options.compensates, trains, has_data, self.hardware
+        )
+        check_data(options, source, self.corpus, self.room, self.invents or self.stand_ins)
         self.teacher = source if isinstance(options, DistillOptions) and options.needs_teacher else None
         self.setup = self._choose_setup(options) if isinstance(options, TrainOptions) else None
         self.search = self._searching(self.target.options) if self.target.masks else None
@@ -195,6 +207,9 @@ class Brief(Work):
         return Target(options, candidates, all(candidate.parameters < whole for candidate in candidates), shapes)
 
     def _choose_setup(self, options: TrainOptions) -> Setup:
+        if self.base.sparsity and options.lora:
+            raise ParedownError(f"--lora would fill in the zeros of {self.base.name}. Leave it out.")
+        options = replace(options, lora=0) if self.base.sparsity or getattr(options, "sparsity", None) else options
         shapes = [candidate.shape for candidate in self.target.candidates]
         return choose_setup(self.base, shapes, self.teacher, options, self.hardware, self.encoder.length, self.coupled)
 

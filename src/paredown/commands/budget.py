@@ -12,7 +12,7 @@ from paredown.commands.talks import decoding_steps, exam_steps
 from paredown.data.corpus import OWN_SHARE, Corpus
 from paredown.data.samples import count_tokens
 from paredown.hardware import Hardware
-from paredown.options import DistillOptions, JobOptions, PruneOptions, TrainOptions
+from paredown.options import DistillOptions, JobOptions, PruneOptions, QuantizeOptions, TrainOptions
 from paredown.pruning.method import PATCHES_EACH
 
 VALIDATION_TOKENS = 3000
@@ -33,6 +33,7 @@ _PROMPTED_SHARE = 0.5
 _TOKENS_EACH = {"fast": 2, "normal": 72}  # of calibration, for each neuron of one MLP
 _BEFORE_TRAINING = 48  # the same on a CPU, where training can use the time
 _CPU_WORK, _GPU_WORK = 1.15e13, 2.5e15  # the most calibration tokens times parameters
+_ROUNDING = {True: 16_000, False: 256_000}  # tokens, at most, by whether it is a CPU
 _LEAST_IMAGES = 32  # in calibration
 _IMAGE_WORK = 1.5  # times as much: the patches of one image are much alike
 _MOST_OWN = 20_000_000
@@ -66,6 +67,7 @@ class Budget:
     looks: float = 0  # passes of a remembered vision tower for each of those
     glances: int = 0  # the images on which that tower is calibrated
     decoding: float = 0  # steps of writing and drawing, for each described sample
+    rounding: int = 0  # of calibration for single weights
     examining: int = 0  # the same for all of the evaluation
 
     @property
@@ -86,6 +88,7 @@ class Budget:
             ),
             "look": (self.distinct * bool(image), self.distinct * self.looks * image),
             "prune": (self.calibration, (pruning * token + self.glances * self.pace.image) * self.pruning_cost),
+            "round": (self.rounding, (self.rounding + _SOLVING * self.neurons) * _CALIBRATE * token),
             "search": (self.search, self.search * _LEARN * token),
             "rank": (self.ranking, self.ranking * _SCORE * token),
             "train": (self.training, self.training * self.training_cost * token),
@@ -152,6 +155,11 @@ def make_budget(
         search = search_step * int(options.search_steps or affordable or _SEARCH_STEPS[room.hardware.is_cpu])
     elif cuts and isinstance(options, PruneOptions):
         calibration = int(options.calibration_tokens or _calibration(options, source, corpus, room, pace, max_time))
+    rounding = (
+        _rounding(options, source, room)
+        if options.compensates and (options.data or not stand_ins(source, options))
+        else 0
+    )
     eval_tokens, mixes = default_eval_tokens(options, room.hardware), fixed_own != 0
     own_held_out = (eval_tokens // 2 if mixes else 0) if corpus.held_out else eval_tokens * room.writes
     own_validation = (VALIDATION_TOKENS // 4 if mixes else 0) if corpus.validation else VALIDATION_TOKENS * room.writes
@@ -164,7 +172,8 @@ def make_budget(
         own_validation=own_validation * trains,
         calibration=calibration,
         training=0,
-        scoring=(2 + trains + sweep) * (held_out + own_held_out + checked),
+        scoring=(2 + trains + sweep + isinstance(options, PruneOptions) * bool(options.quantization))
+        * (held_out + own_held_out + checked),
         pace=pace,
         writing_rows=1 if sees else writing_rows(source, room.hardware, room.whole),
         neurons=source.structure.part().size("mlp"),
@@ -174,6 +183,7 @@ def make_budget(
         max_time=max_time,
         sample=length * sees,
         search=search,
+        rounding=rounding,
         sweep=sweep,
         decoding=decoding_steps(corpus.validation, room.hardware) if talks else 0,
         examining=(2 + trains + sweep)
@@ -188,12 +198,12 @@ def make_budget(
     passes = _TALK_PASSES if costly else 1
 
     def costing(training: int) -> Budget:
-        own, wanted = fixed_own, max(calibration, training / _OWN_PASSES / easiest)
+        own, wanted = fixed_own, max(calibration, rounding, training / _OWN_PASSES / easiest)
         if own is None:
             short = 0 if share and options.data else wanted - corpus.count(wanted)
             own = min(_MOST_OWN, round(max((share or OWN_SHARE) * wanted, short)))
         ranking = min(round(training / easiest), own + corpus.count(training / easiest)) if easiest < 1 else 0
-        most = max(calibration, training / passes / easiest)
+        most = max(calibration, rounding, training / passes / easiest)
         most = options.max_samples * length if options.max_samples else most
         distinct = length * math.ceil(min(most, corpus.count(most)) / length) if sees else 0
         described = round(textless * (held_out + distinct))
@@ -235,7 +245,17 @@ def _fixed_own(options: JobOptions, source: Source, corpus: Corpus, room: Room) 
     if is_quick(options) and corpus.load(neurons := source.structure.part().size("mlp")) >= neurons:
         return 0
     # Fine-tuning has no teacher, and a model learns nothing from its own samples.
-    return None if room.writes and isinstance(options, PruneOptions | DistillOptions) else 0
+    return None if room.writes and (isinstance(options, PruneOptions | DistillOptions) or options.compensates) else 0
+
+
+def _rounding(options: JobOptions, source: Source, room: Room) -> int:
+    usual = _ROUNDING[room.hardware.is_cpu] // (4 if is_quick(options) else 1)
+    return int(getattr(options, "calibration_tokens", None) or min(usual, 16 * source.structure.part().size("mlp")))
+
+
+def stand_ins(source: Source, options: JobOptions) -> bool:
+    """A model that is only quantized, and has no data, is measured on built-in samples."""
+    return isinstance(options, QuantizeOptions) and not (options.data or source.task.generates or source.task.draws)
 
 
 def _calibration(

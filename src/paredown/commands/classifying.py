@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import time
 import timeit
 import warnings
@@ -55,7 +56,7 @@ _SUITING = {
     *(option.name for option in fields(DataOptions)),
     *("eval_data", "max_memory", "batch_size", "keep", "steps", "max_time", "learning_rate", "warmup_steps"),
     *("weight_decay", "max_grad_norm", "save_every", "resume", "tensorboard", "loss", "temperature", "jsd_beta"),
-    *("soft_weight", "hidden_weight", "hidden_loss"),
+    *("soft_weight", "hidden_weight", "hidden_loss", "export", "push_to_hub", "public"),
 }
 _WITH_DATA = {"epochs", "max_samples", "no_augment", "hard_weight"}
 _BY_METHOD = {
@@ -65,6 +66,7 @@ _BY_METHOD = {
 }
 _JUDGED = 32  # images by which blocks are chosen
 _ENDING = 3.0  # seconds for saving and the report
+_ENDING_SHARE = 0.15  # of a time limit, at most. A longer evaluation exceeds the limit, and spares training
 _MOST_PASSES, _MOST_POINTS = 200, 1000  # over real data; and of each loss, in the record
 
 
@@ -129,7 +131,7 @@ class ClassifierJob(Work):
 
     def _make(self) -> None:
         options, source = self.options, self.source
-        self.teacher = Subject(self.hardware.exact.place(source.model), source.pixels, self.hardware)
+        self.teacher = Subject(self.hardware.place_exactly(source.model), source.pixels, self.hardware)
         self.limit = time_limit(options, 0) if isinstance(options, TrainOptions) else None
         size = format_count(self.shrinking.most if self.shrinking else self.base.structure.count())
         images = "from the data" if options.data else "generated"
@@ -165,7 +167,7 @@ class ClassifierJob(Work):
     def _train(self, folder: Path) -> Saved:
         options, start, device = self.options, [*self.models.values()][-1], self.hardware.device
         assert isinstance(options, TrainOptions) and self.journal.folder
-        student = Subject(self.hardware.exact.place(start.model), self.source.pixels, self.hardware)
+        student = Subject(self.hardware.place_exactly(start.model), self.source.pixels, self.hardware)
         student.new = list(map(student.model.requires_grad_(True).get_parameter, start.new))
         fresh = start.fresh or bool(self.shrinking and self.shrinking.thinner)
         count = math.ceil(self.corpus.count(math.inf) / self.eye.length) if options.data else 0
@@ -173,7 +175,6 @@ class ClassifierJob(Work):
             student, self.teacher, options, fresh, min(count, options.max_samples or count), learns_labels(options)
         )
         schedule = Schedule(**self.journal.once("schedule", lambda: asdict(self._schedule(course))))
-        saves = options.save_every if self.delivery.output else 0
         shots, size = self.corpus.validation, course.options.batch_size or 1
         validation = [real_examples(shots[at : at + size], device) for at in range(0, len(shots), size)]
         with (
@@ -182,6 +183,10 @@ class ClassifierJob(Work):
             seeded(options.seed, device) as updates,
         ):
             objective = course.objective(self.corpus.first_pass, schedule)
+            needed = 2 * (sum(tensor.nbytes for tensor in objective.stores().values()) + 5 * self.base.size)
+            saves = options.save_every if self.delivery.output and needed < shutil.disk_usage(folder.parent).free else 0
+            if self.delivery.output and saves == 0 != options.save_every:
+                self.progress.say("  The disk has no room for checkpoints, so an interrupted training starts over.")
             checkpoints, placement = (
                 Checkpoints(self.journal.folder / "checkpoints", saves),
                 Placement(device, torch.float32),
@@ -203,7 +208,7 @@ class ClassifierJob(Work):
             ending = _ENDING + (
                 (shots and (1 + len(self.models)) * (len(shots) + 20) * self._seconds_each(shots[:16])) or 0
             )
-            seconds = self.started + self.limit - ending - time.monotonic()
+            seconds = self.started + self.limit - min(ending, _ENDING_SHARE * self.limit) - time.monotonic()
         between = math.ceil(10 * len(self.corpus.validation) / course.batch)
         return Schedule(
             steps, seconds, options.warmup_steps or min(10, max(1, steps // 10)), course.clip, max(1, between)
@@ -219,6 +224,10 @@ class ClassifierJob(Work):
     def _judge(self, supply: Synthetic, history: History, course: Course) -> None:
         found = describe_supply(supply, 4 * course.batch if course.batch < 32 else 512)
         self.record["generated"] = {"method": course.method, "images": history.counts["images"]} | found
+        if course.fresh and 2 * (seen := int(supply.balance.count_nonzero())) < len(supply.balance):
+            self.record["notes"].append(
+                f"Only {seen} of {len(supply.balance)} classes were generated. Train for longer."
+            )
         if not supply.balance.any() or found["coverage"] >= COLLAPSED:
             return
         problem = f"The generated images cover only {found['coverage']:.0%} of the classes that they should."

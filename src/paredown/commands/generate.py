@@ -20,16 +20,21 @@ def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[
     """For a drawing, the one piece is its file's name."""
     hardware = choose_hardware(options.device, options.dtype)
     _check(source, prompt, options)
-    if options.output:
-        yield _draw(source, prompt, Path(options.output).expanduser(), options, hardware)
-        return
+    with source.placed(hardware) as model:
+        if options.output:
+            yield _draw(source, model, prompt, Path(options.output).expanduser(), options, hardware)
+        else:
+            yield from _answer(source, model, prompt, options, hardware)
+
+
+def _answer(source: Source, model: Any, prompt: str, options: GenerateOptions, hardware: Hardware) -> Iterator[str]:
     chat: Chat = (("system", options.system), ("user", prompt)) if options.system else (("user", prompt),)
     sampling, tokenizer = (options.temperature or 0, options.seed), source.tokenizer
     if source.task.talks:
         eye: Any = source.encoder(source.context)
         picture = _picture(options.image)
         limit = _limit(source, eye.request(picture, chat), options)
-        steps = eye.task.steps(hardware.place(source.model), eye, [(picture, chat)], hardware, limit, *sampling)
+        steps = eye.task.steps(model, eye, [(picture, chat)], hardware, limit, *sampling)
         yield from _pieces(steps, tokenizer, source.ends, [], stripped=True)
         return
     if (plain := options.raw or not tokenizer.chat_template) and options.system:
@@ -37,7 +42,7 @@ def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[
     ids = Encoder(tokenizer, source.context).prompt(prompt if plain else chat)
     limit = _limit(source, ids, options)
     # A token's text depends on those before it. A continuation needs the prompt's, for the space between the two.
-    steps = decode(hardware.place(source.model), [ids], source.ends, limit, *sampling)
+    steps = decode(model, [ids], source.ends, limit, *sampling)
     yield from _pieces(steps, tokenizer, source.ends, ids[-8:] if plain else [])
 
 
@@ -96,14 +101,14 @@ def _pieces(
         yield rest
 
 
-def _draw(source: Source, prompt: str, file: Path, options: GenerateOptions, hardware: Hardware) -> str:
+def _draw(source: Source, model: Any, prompt: str, file: Path, options: GenerateOptions, hardware: Hardware) -> str:
     if Image.registered_extensions().get(file.suffix.lower()) not in ("PNG", "JPEG", "WEBP") or file.is_dir():
         raise ParedownError(f"-o {options.output} is not a picture's name. End it with .png, .jpg or .webp.")
     if file.exists() and not options.overwrite:
         raise ParedownError(f"{options.output} already exists. Choose another name, or add --overwrite.")
     file.parent.mkdir(parents=True, exist_ok=True)
     eye: Any = source.encoder(source.context)
-    model, temperature = hardware.place(source.model), 1 if options.temperature is None else options.temperature
+    temperature = 1 if options.temperature is None else options.temperature
     codes = eye.task.draw(model, eye, [prompt], hardware, options.guidance, temperature, options.seed)
     eye.task.decode(model, eye, codes)[0].save(file)
     return str(options.output)

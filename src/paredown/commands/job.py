@@ -24,6 +24,7 @@ from paredown.commands.own_text import add_own, write_own
 from paredown.commands.pictures import unwritten
 from paredown.commands.record import describe_model, further_command
 from paredown.commands.resources import Pace, measure_pace
+from paredown.commands.rounding import UNPACKED, RoundingStage
 from paredown.commands.talks import check_same_images, look, sights
 from paredown.commands.training import TrainingStage
 from paredown.commands.trimming import trim
@@ -65,12 +66,14 @@ class Job(Brief):
             add_own(self.corpus, self.once("written", self._write), self.budget, options.seed)
         if isinstance(self.encoder, Eye):
             self._complete(self.encoder)
-        if isinstance(options, PruneOptions):
+        if isinstance(options, PruneOptions) and options.asks_for_shape:
             for number, target in enumerate(self.sweep):
                 self._write_stage(f"sweep-{number}", partial(self._prune, target))
             self._write_stage("pruned", partial(self._prune, self.target))
             self.plan = read_plan(self.record["plan"], self.delivery.work)
         self._make_room()
+        if isinstance(options, PruneOptions) and options.sparsity:
+            self._write_stage("sparse", partial(self._rounding().sparsify, options.sparsity))
         if isinstance(options, TrainOptions):
             self._train(options)
             gc.collect()  # the student's blocks are in reference cycles, and fill the device
@@ -215,6 +218,7 @@ class Job(Brief):
                 {"learning_rate": training.learning_rate, "train_embeddings": "on"} if self.base.fresh else {}
             )
             further = further_command(replace(self.asked, **new), self.source.name, training.tokens)
+            further = "Raise --max-time, or give --data." if self.invents else further
             notes.append(f"The loss was still falling when training ended. {further}")
         if budget.max_time:
             self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}
@@ -226,8 +230,19 @@ class Job(Brief):
             writer.add(group)
         return writer.finish(stage.recovery.student.structure.config, self.base)
 
+    def _rounding(self) -> RoundingStage:
+        self.settled |= {"calibration_tokens": self.budget.rounding} if self.budget.rounding and not self.cuts else {}
+        return RoundingStage(self, [*self.models.values()][-1], self.budget.rounding)
+
     def _write_stage(self, stage: str, make: Callable[[Writer], Saved]) -> None:
-        last = "trimmed" if self.tokens else "recovered" if isinstance(self.options, TrainOptions) else "pruned"
+        options = self.options
+        later = {
+            "quantized": options.quantization,
+            "trimmed": self.tokens,
+            "recovered": isinstance(options, TrainOptions),
+        }
+        later |= {"sparse": getattr(options, "sparsity", None), "pruned": True}
+        last = next(name for name, asked in later.items() if asked)
         shard, names = _SHARD if self.room.whole else _PAGED_SHARD, self.base.structure.family.stored_name
         self._keep(stage, stage == last, lambda folder: make(Writer(folder, shard, names)))
 
@@ -236,13 +251,16 @@ class Job(Brief):
             self._write_stage("trimmed", partial(trim, self.saved.source, tokens))
             self.record["notes"] += [OTHER_TOKENIZER] * self.source.task.generates
         record, budget, options = self.record, self.budget, self.options
+        if options.quantization:
+            self._write_stage("quantized", partial(self._rounding().quantize, options.quantization))
+            record["notes"] += [UNPACKED] * (options.quantization == "w4a16")
         models = [(describe_model(name, model), model) for name, model in self.models.items()]
         swept = [entry for entry, _ in models if entry["name"].startswith("sweep-")]
         record["models"] = [entry for entry, _ in models if entry not in swept]
         for entry, size in zip(swept, getattr(options, "sweep", ()), strict=True):
             record.setdefault("sweep", []).append(entry)
             entry["name"] = f"pruned to {size}"
-        recoded = [model for name, model in self.models.items() if name == "trimmed"]
+        recoded = [model for name, model in self.models.items() if self.tokens and name in ("trimmed", "quantized")]
         given = self.corpus.held_out, self.syllabus, self.room, self.length, options, self.progress
         with self._measuring():
             Measuring(record, models, *given, recoded, self.judge).run()

@@ -19,6 +19,8 @@ FOLDER = "progress"
 # These say how to run, and where things are. They may change on resuming; models and data are known by their content.
 _FREE = {"resume", "quiet", "overwrite", "output", "data", "eval_data", "prompts", "tensorboard", "cache", "device"}
 _FREE |= {"save_every", "max_memory", "activation_checkpointing", "parallel", "compile", "images", "questions", "tasks"}
+_FREE |= {"push_to_hub", "public", "export", "gguf_type"}
+_FREE |= {"speed", "needle", "soak", "languages", "replies", "reply_tokens", "shots"}
 
 
 class Journal:

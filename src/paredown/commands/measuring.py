@@ -1,15 +1,16 @@
 """The figures and sample answers of a report."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from paredown.checkpoint.source import Source
 from paredown.commands.pictures import encoder_for
 from paredown.commands.resources import Room
-from paredown.commands.syllabus import Syllabus
-from paredown.data.samples import Sample
+from paredown.commands.syllabus import Syllabus, examiner
+from paredown.data.samples import Rolling, Sample
+from paredown.errors import ParedownError, first_line
 from paredown.evaluation import cost
 from paredown.evaluation.answers import NO_BLEU, built_in, can_score_overlap, reply_scores
 from paredown.evaluation.choices import choice_scores
@@ -19,7 +20,7 @@ from paredown.evaluation.needle import find_needles
 from paredown.evaluation.quality import Exam, retokenized
 from paredown.evaluation.talks import TalkExam
 from paredown.options import DataOptions
-from paredown.progress import Progress
+from paredown.progress import Advance, Progress
 
 
 @dataclass
@@ -46,8 +47,11 @@ class Measuring:
             reference = stack.enter_context(first.placed(hardware, self.room.whole))
             for entry, source in self.models:
                 if source in self.recoded and not first.task.sees:
-                    texts = retokenized(self.held_out, first.tokenizer, source.encoder(source.context))
-                    exam = Exam(texts, source.task, source.tokenizer, hardware)
+                    encoder = examiner(source.encoder(source.context), self.options)
+                    texts = retokenized(self.held_out, first.tokenizer, encoder)
+                    exam = Exam(
+                        texts, source.task, source.tokenizer, hardware, encoder.length * isinstance(encoder, Rolling)
+                    )
                 with nullcontext(reference) if source is first else source.placed(hardware, self.room.whole) as model:
                     eyes = [encoder_for(source, self.length, self.options)] if first.task.sees else []
                     with self.progress.stage(f"Evaluating {entry['name']}", exam.tokens, "Evaluating") as advance:
@@ -77,8 +81,15 @@ class Measuring:
             for key, found in zip(("quality", "intervals"), scores, strict=True):
                 entry[key][name] = entry[key].get(name, {}) | found
 
-        def stage(title: str, total: float) -> Any:
-            return self.progress.stage(f"  {title}", total, "Evaluating")
+        @contextmanager
+        def stage(title: str, total: float) -> Iterator[Advance]:
+            """One check that fails must not cost the others."""
+            try:
+                with self.progress.stage(f"  {title}", total, "Evaluating") as advance:
+                    yield advance
+            except (ParedownError, RuntimeError, MemoryError) as error:
+                failed = f"For {entry['name']}, {title} failed: {first_line(error)}."
+                self.record["failure"] = f"{self.record.get('failure', '')} {failed}".strip()
 
         for name, questions in syllabus.questions.items():
             with stage(name, len(questions)) as advance:

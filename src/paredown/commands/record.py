@@ -13,7 +13,7 @@ from paredown.checkpoint.delivery import RECORD, Delivery
 from paredown.checkpoint.source import Source
 from paredown.data.reading import public_name
 from paredown.hardware import Hardware, dtype_name
-from paredown.options import DataOptions, DistillOptions, JobOptions, TrainOptions, flag
+from paredown.options import DistillOptions, JobOptions, TrainOptions, flag
 from paredown.report.page import render_page
 from paredown.structure import stored_shapes
 from paredown.version import __version__
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _CONTEXT = 512  # tokens, at which FLOPs are counted
 
 
-def new_record(command: str, options: DataOptions, hardware: Hardware) -> dict[str, Any]:
+def new_record(command: str, options: Any, hardware: Hardware) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "transformers")}
     return {
         "format_version": FORMAT_VERSION,
@@ -47,21 +47,26 @@ def describe_model(name: str, source: Source) -> dict[str, Any]:
         "stock": source.is_stock,
     }
     if source.writes:
-        sizes |= {"kv_bytes_per_token": structure.cache_values(1) * source.dtype.itemsize}
-        sizes |= {"flops_per_token": structure.flops(min(_CONTEXT, source.context))}
+        shapes = [structure.block_shape(structure.tower, block) for block in range(structure.depth(structure.tower))]
+        context, each = min(_CONTEXT, source.context), source.dtype.itemsize
+        sizes["kv_bytes_per_token"] = sum(structure.cache_values(1, shape) for shape in shapes) * each // len(shapes)
+        sizes["flops_per_token"] = sum(structure.flops(context, shape) for shape in shapes) // len(shapes)
+    sizes |= {"quantization": source.quantization} if source.quantization else {}
+    sizes |= {"sparsity": source.sparsity} if source.sparsity else {}
     if module := getattr(structure.config, "module", None):
         sizes["module"] = module
-    if files := source.given_model is None and source.weight_files():
+    if files := source.is_stored and source.weight_files():
         sizes["disk_bytes"] = sum(file.stat().st_size for file in files)
+    sizes |= {"bytes": sizes["disk_bytes"]} if source.quantization else {}
     return {"name": name, **sizes} | ({"uneven": stored_shapes(structure.uneven)} if structure.uneven else {})
 
 
-def repeat_command(command: str, models: Sequence[str], options: DataOptions, settled: Mapping[str, Any]) -> str:
+def repeat_command(command: str, models: Sequence[str], options: Any, settled: Mapping[str, Any]) -> str:
     words = ["paredown", command, *models]
     values = public_options(options) | dict(settled)
     for option in fields(options):
         value, default = values[option.name], [] if option.default is MISSING else option.default
-        if value != default and option.name not in ("overwrite", "quiet", "resume"):
+        if value != default and option.name not in ("overwrite", "quiet", "resume", "push_to_hub", "public"):
             for item in value if isinstance(value, list) else [value]:
                 words += [flag(option.name)] if item is True else [flag(option.name), str(item)]
     return shlex.join(words)
@@ -75,6 +80,7 @@ def further_command(options: JobOptions, teacher: str, tokens: int) -> str:
     same = kind(**{option.name: getattr(options, option.name) for option in fields(kind)})
     output = public_name(options.output).rstrip("/")
     changed = dict.fromkeys(("steps", "epochs", "max_time", "warmup_steps", "easiest", "tensorboard", "cache"))
+    changed |= {"export": None, "gguf_type": "auto"}
     changed |= {"own_tokens": 0 if options.own_tokens == 0 else None, "seed": options.seed + 1}
     changed |= {"tokens": f"{math.ceil(2 * tokens / 1000)}k", "output": f"{output}-more"}
     command = ("distill", [output, "--teacher", teacher]) if kind is DistillOptions else ("finetune", [output])
@@ -83,6 +89,10 @@ def further_command(options: JobOptions, teacher: str, tokens: int) -> str:
 
 def publish(record: dict[str, Any], delivery: Delivery) -> None:
     (delivery.staging / "report.html").write_text(render_page(record), encoding="utf-8")
+    write_record(record, delivery)
+
+
+def write_record(record: dict[str, Any], delivery: Delivery) -> None:
     record["files"] = delivery.files()
     (delivery.staging / RECORD).write_text(_to_json(record), encoding="utf-8")
     delivery.deliver()
@@ -96,7 +106,7 @@ def _to_json(record: dict[str, Any]) -> str:
     return text + "\n"
 
 
-def public_options(options: DataOptions) -> dict[str, Any]:
+def public_options(options: Any) -> dict[str, Any]:
     values = asdict(options)
     for name in values.keys() & {"data", "eval_data", "prompts", "tasks"}:
         values[name] = [public_name(path) for path in values[name]]

@@ -121,6 +121,8 @@ def _check(recipe: Recipe, original: Source) -> None:
                 raise ParedownError(barred[step.command])
             job = _job(replace(step, options=replace(step.options, output=recipe.output)), current, original)
         current = job.foreseen()
+        if job.options.quantization:
+            barred |= dict.fromkeys(("prune", "compress", "distill", "finetune", "quantize"), "Quantize last.")
         if getattr(job.options, "uneven", False):
             barred |= dict.fromkeys(("prune", "compress"), "An uneven model cannot be pruned again.")
 

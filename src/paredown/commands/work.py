@@ -12,9 +12,12 @@ from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.saving import Saved
 from paredown.checkpoint.source import Result, Source, unwrapped
 from paredown.checkpoint.students import following
+from paredown.commands.export import check_export, export_to
 from paredown.commands.journal import Journal, deciding, journal_of
 from paredown.commands.record import new_record, publish, repeat_command
-from paredown.errors import first_line
+from paredown.deploy.hub import check_repository, push
+from paredown.deploy.quantizing import check_quantizable
+from paredown.errors import ParedownError, first_line
 from paredown.hardware import choose_hardware
 from paredown.options import JobOptions, TrainOptions
 from paredown.processes import join_team
@@ -44,6 +47,16 @@ class Work:
         self.record = new_record(command, options, self.hardware)
         if student and student.classifies_images and source.classifies_images:
             self.student = following(student, source, options.seed, self.record["notes"])
+        for model in filter(None, (source, student)):
+            model.refuse_if_quantized()
+        if options.quantization:
+            check_quantizable(self.base, options.quantization)
+        if options.export:
+            check_export(self.base, options.export, options.gguf_type)
+        if options.push_to_hub and not options.output:
+            raise ParedownError("push_to_hub= uploads the output folder. Give output= too.")
+        if options.push_to_hub and self.team.is_chief:
+            check_repository(options.push_to_hub, options.public)
         self.models: dict[str, Source] = {}  # of the report, by stage
         self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
         self.journal, self.stack, self.lasting = Journal(), ExitStack(), ExitStack()  # before training, and through it
@@ -70,10 +83,13 @@ class Work:
                     self._make()
                 if self.team.is_chief:
                     self._report()
+                    self._export()
                     self._publish(complete)
             except BaseException as error:
                 self._leave_resumable(error)
                 raise
+        if self.options.push_to_hub and self.delivery.output and self.team.is_chief:
+            push(self.delivery.output, self.options.push_to_hub, self.options.public)
         self.record = self.team.share(self.record)
         if not self.team.is_chief:
             self.saved = Saved.open(self.delivery.output)
@@ -131,6 +147,21 @@ class Work:
             yield
         except Exception as error:  # the model is verified, and too costly to lose over a measurement
             self.record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
+
+    def _export(self) -> None:
+        if not (to := self.options.export):
+            return
+        folder, model = self.delivery.staging / to, [m for m in self.models.values() if not m.quantization][-1]
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            found = export_to(folder, "model", model, to, self.options.gguf_type, self.hardware, self.progress)
+        except (ParedownError, OSError) as error:
+            shutil.rmtree(folder)
+            self.record["failure"] = f"The model was saved, but its export to {to} failed: {first_line(error)}."
+        else:
+            self.record["notes"] += found.pop("notes")
+            self.record["export"] = found
 
     def _publish(self, complete: Callable[[dict[str, Any]], None] | None) -> None:
         record, seconds = self.record, self.progress.seconds

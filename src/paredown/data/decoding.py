@@ -66,7 +66,9 @@ def decode(
     limits = [limit] * len(prompts) if isinstance(limit, int) else limit
     context, generator = Context(model, prompts, limits), torch.Generator().manual_seed(seed)
     ids, rows, running = context.ids, list(range(len(prompts))), set(range(len(prompts)))
-    while not embed and ids.shape[1] > (piece := _PIECE[ids.is_cpu]):  # so that activations and masks stay small
+    # Some ropes turn all positions by factors that depend on the last one, and so must read a prompt whole.
+    whole = embed or (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") in ("longrope", "dynamic")
+    while not whole and ids.shape[1] > (piece := _PIECE[ids.is_cpu]):  # so that activations and masks stay small
         model.base_model(input_ids=ids[:, :piece], **context.read(piece))
         ids = ids[:, piece:]
     for count in range(1, max(limits) + 1):

@@ -55,7 +55,7 @@ class Dialogue(Encoder):
     def _find_closing(self) -> str:
         """LLaVA's template writes no end token at all."""
         ends = [self.tokenizer.decode([end]) for end in sorted(self.ends) if end < len(self.tokenizer)]
-        answered = self._render((("user", "a"), ("assistant", "b"))).rstrip()
+        answered = self.render((("user", "a"), ("assistant", "b"))).rstrip()
         return "" if answered.endswith(tuple(ends)) else super()._find_closing() or self.tokenizer.eos_token or ""
 
     def _lead(self, text: str) -> list[int]:

@@ -128,7 +128,7 @@ class Encoder:
         """What the model is given in order to continue a text, or to answer a chat."""
         if isinstance(document, str):
             return self.start + self.ids(document)
-        text = self._render(document, answer_next=True)
+        text = self.render(document, answer_next=True)
         return self._lead(text) + self.ids(text)
 
     def ids(self, text: str) -> list[int]:
@@ -136,7 +136,7 @@ class Encoder:
 
     def around(self, question: str, mark: str) -> tuple[list[int], list[int]]:
         """The prompt for a question, before and after a mark in it."""
-        before, _, after = self._render((("user", question),), answer_next=True).partition(mark)
+        before, _, after = self.render((("user", question),), answer_next=True).partition(mark)
         return self._lead(before) + self.ids(before), self.ids(after)
 
     def continued(self, prompt: Any, text: str, ended: bool) -> list[Sample]:
@@ -157,11 +157,11 @@ class Encoder:
 
     def _chat(self, chat: Chat) -> Sample:
         """Only the answers and their end tokens are scored. They are found by position, never by token id."""
-        text = self._render(chat) + self._closing * (chat[-1][0] == "assistant")
+        text = self.render(chat) + self._closing * (chat[-1][0] == "assistant")
         spans = [
             (
-                len(commonprefix([text, self._render(chat[:turn], answer_next=True)])),
-                len(commonprefix([text, self._render(chat[: turn + 1]).rstrip() + self._closing])),
+                len(commonprefix([text, self.render(chat[:turn], answer_next=True)])),
+                len(commonprefix([text, self.render(chat[: turn + 1]).rstrip() + self._closing])),
             )
             for turn, (role, _) in enumerate(chat)
             if role == "assistant" and turn > 0
@@ -179,8 +179,8 @@ class Encoder:
     def _find_closing(self) -> str:
         """The end token, where the template writes it only as the start of the next turn. GLM's does."""
         chat = ("user", "a"), ("assistant", "b")
-        answered = self._render(chat)
-        following = self._render((*chat, ("user", "c"))).removeprefix(answered)
+        answered = self.render(chat)
+        following = self.render((*chat, ("user", "c"))).removeprefix(answered)
         ends = [self.tokenizer.decode([end]) for end in sorted(self.ends) if end < len(self.tokenizer)]
         closed = any(end in answered[-len(end) - 2 :] for end in ends)
         return next((end for end in ends if following.startswith(end) and not closed), "")
@@ -196,7 +196,7 @@ class Encoder:
         messages = [{"role": role, "content": content} for role, content in chat]
         return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=answer_next)
 
-    def _render(self, chat: Chat, answer_next: bool = False) -> str:
+    def render(self, chat: Chat, answer_next: bool = False) -> str:
         try:
             return self._template(chat, answer_next)
         except TemplateError as error:

@@ -33,7 +33,7 @@ class Learning(Objective):
         self.student, self.structure = student, source.structure
         self.task: Any = source.task
         self.learning_rate, self.decay = learning_rate, options.weight_decay
-        self.name, self.new = "cross_entropy", source.new
+        self.name, self.new, self.sparse = "cross_entropy", source.new, bool(source.sparsity) and not source.fresh
         self.sight: Sight | None = None  # of its frozen vision tower
         # With small batches, a pretrained model recovers far faster with little momentum.
         self.momentum = min(0.9, max(0.4, 1 - 0.6 * math.sqrt(1024 / int(options.batch_tokens or 1024))))
@@ -52,7 +52,9 @@ class Learning(Objective):
     def phases(self) -> list[Phase]:
         trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
         optimizer = partial(adamw, decay=self.decay, momentum=self.momentum, scales=list(map(self.rate_scale, trained)))
-        return [Phase("student", list(trained.values()), self.learning_rate, optimizer)]
+        weights = (self.structure.weights.get(name.removeprefix("student.")) for name in trained)
+        sparse = {place for place, w in enumerate(weights) if self.sparse and w and w.tower and len(w.axes) == 2}
+        return [Phase("student", list(trained.values()), self.learning_rate, optimizer, sparse=sparse)]
 
     def rate_scale(self, name: str) -> float:
         return _LORA_SCALE if ".lora_" in name else _NEW_SCALE if name.removeprefix("student.") in self.new else 1

@@ -42,12 +42,13 @@ def costs(models: Sequence[tuple[Source, Batch | None]], hardware: Hardware, adv
     found, placed = list[dict[str, Any]](), []
     with ExitStack() as stack:
         for source, batch in models:
+            unread = Source(source.location) if source.is_stored and source.opaque else source
             with _peak_memory(hardware) as peaks:
                 start = time.perf_counter()
-                placed.append(stack.enter_context(source.placed(hardware)))
+                placed.append(stack.enter_context(unread.placed(hardware)))
                 loading = time.perf_counter() - start
                 _rates(placed[-1], source, batch, hardware)  # which also warms it up
-            found.append({"load_seconds": loading, **peaks} if source.given_model is None and not source.opaque else {})
+            found.append({"load_seconds": loading, **peaks} if source.is_stored else {})
             advance(1)
         rounds = []
         for _ in range(REPEATS[hardware.is_cpu]):

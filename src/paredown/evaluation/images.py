@@ -60,7 +60,9 @@ class ImageExam:
         given = [*self.held_out.values()][-1]
         kind = min(shot.kind for shot in given)
         some = next(self._groups([shot for shot in given if shot.kind == kind]))
-        return self._batch([self._single(shot) for each in some for shot in eye.recode(each)])
+        return eye.task.collate([self._single(shot) for each in some for shot in eye.recode(each)], eye, self.hardware)[
+            0
+        ]
 
     def _figures(self, model: Any, shots: Sequence[Any], name: str, advance: Advance) -> dict[str, float]:
         if not isinstance(task := shots[0].eye.task, Retrieval):
@@ -153,7 +155,7 @@ class ImageExam:
 
     def _flops(self, model: Any, eye: Eye) -> int:
         """The counter knows attention only as plain products."""
-        batch = self._batch(self.typical(eye).samples[:1])
+        batch = eye.task.collate(self.typical(eye).samples[:1], eye, self.hardware)[0]
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             eye.task.head(model, batch.kind)(eye.task.features(model, batch))
         return counter.get_total_flops()

@@ -52,7 +52,7 @@ class MaskDecoder(_OfViTLayers):
 
     def forward(self, patches: Tensor) -> Tensor:
         """(images, patches, classes): the cosine between each patch and each class token, normalised over classes."""
-        stream = torch.cat([self.projection(patches), self.classes.expand(len(patches), -1, -1)], 1)
+        stream = torch.cat([self.projection(patches), self.classes.expand(patches.shape[0], -1, -1)], 1)
         for layer in self.layers:
             stream = layer(stream)
         patches, classes = self.layernorm(stream).tensor_split([patches.shape[1]], 1)

@@ -54,9 +54,8 @@ class Shapes:
         towers, own = structure.family.towers, _tower_options(structure, options)
         self.configs: dict[str, TowerShapes] = {}  # towers that share a config share their shapes
         for tower in towers:
-            self.configs.setdefault(
-                tower.config, TowerShapes(structure.part(tower), own[tower.config], vocabulary * (not tower.scope))
-            )
+            limits = vocabulary * (not tower.scope), getattr(options, "alignment", 1)
+            self.configs.setdefault(tower.config, TowerShapes(structure.part(tower), own[tower.config], *limits))
         self.towers = {tower.name: self.configs[tower.config] for tower in towers}
 
     def candidates(self, bytes_each: int) -> list[Candidate]:

@@ -1,5 +1,6 @@
 """The shapes that one tower's config can hold, under the user's options. Needs no weights."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 
@@ -20,7 +21,7 @@ _SOME = 8
 class TowerShapes:
     """Creating one checks the sizes that the user has fixed."""
 
-    def __init__(self, part: Part, options: ShapeOptions, vocabulary: int = 0) -> None:
+    def __init__(self, part: Part, options: ShapeOptions, vocabulary: int = 0, alignment: int = 1) -> None:
         self.part, self.options, self.full = part, options, part.shape
         self.portable = options.for_ == "all" and not options.uneven
         self.given = given = {field: getattr(options, field) for field in (LAYERS, MLP, HIDDEN, HEADS, KV_HEADS)}
@@ -49,6 +50,10 @@ class TowerShapes:
         per_neuron = part.count() - part.count({MLP: self.full[MLP] - 1})
         self.mlp_step = next((step for step in (256, 128) if step * per_neuron <= WINDOW * part.count()), 32)
         self.hidden_step = next((step for step in (256, 128, 64) if 8 * step <= self.full[HIDDEN]), 32)
+        # As far as the original's widths are aligned.
+        self.mlp_step = max(self.mlp_step, math.gcd(alignment, self.full[MLP]))
+        self.hidden_step = max(self.hidden_step, math.gcd(alignment, self.full[HIDDEN]))
+        self.attention_step = math.gcd(alignment, self.full[HEADS] * self.full["head_dim"])
         # Beside a language model, whose shapes are many, a vision tower gets only some depths and widths.
         self.sparse = bool(part.tower.scope and part.whole.main)
         if self.sparse:
@@ -140,6 +145,8 @@ class TowerShapes:
             self.full[field] == heads[field] for field in heads
         ):
             return True
+        if heads[HEADS] * self.full["head_dim"] % self.attention_step:
+            return False
         splits = all(size % 2 == 0 or size == 1 or self.full[field] % 2 for field, size in heads.items())
         large = self.portable and self.hidden_step == 256
         return heads[HEADS] * self.full["head_dim"] % min(self.hidden_step, self.full[HIDDEN] // 4) == 0 and (

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,29 @@ from paredown.errors import ParedownError, first_line
 from paredown.options import (
     CompressOptions,
     DataOptions,
+    ExportOptions,
     FinetuneOptions,
+    JobOptions,
     PruneOptions,
+    QuantizeOptions,
     StudentOptions,
     build,
     choices_of,
+    given,
 )
 
 VERSION = 1
-_COMMANDS: dict[str, type[DataOptions]] = {
+_COMMANDS: dict[str, Any] = {
     "compress": CompressOptions,
     "prune": PruneOptions,
     "distill": StudentOptions,
     "finetune": FinetuneOptions,
+    "quantize": QuantizeOptions,
+    "export": ExportOptions,
     "eval": DataOptions,
 }
 _KEYS = ("version", "description", "model", "data", "output", "options", "steps")
+_SERVING = "export", "gguf_type", "push_to_hub", "public"
 _LENGTHS = {"tokens", "steps", "epochs"}
 _MOST_BYTES, _MOST_STEPS = 100_000, 100
 
@@ -92,9 +99,27 @@ def read_recipe(
             raise ParedownError(f"{file.name}, step {number}: {error}") from error
     if unused := sorted(key for key in defaults | overrides if not any(hasattr(step.options, key) for step in steps)):
         raise ParedownError(f"No step of {file.name} has the option {unused[0]!r}.")
-    if all(step.command == "eval" for step in steps):
-        raise ParedownError(f"{file.name} makes no model. Add a step that does, or use `paredown eval`.")
-    return Recipe(model, os.fspath(output), steps)
+    if not any(isinstance(step.options, JobOptions) for step in steps):
+        raise ParedownError(f"{file.name} makes no model. Add a step that does, or use `paredown eval` or `export`.")
+    return Recipe(model, os.fspath(output), _served_last(steps))
+
+
+def _served_last(steps: list[Step]) -> list[Step]:
+    """Only the last model is exported and uploaded. An export step becomes an option of the step that makes it."""
+    last = max(number for number, step in enumerate(steps) if isinstance(step.options, JobOptions))
+    exports = [(number, step.options) for number, step in enumerate(steps) if isinstance(step.options, ExportOptions)]
+    if len(exports) > 1 or any(number < last for number, _ in exports):
+        raise ParedownError("A recipe has one export step at most, after the last step that makes a model.")
+    asked = {name: getattr(each, name) for _, each in exports for name in given(each, _SERVING)}
+    final = asked | ({"export": exports[0][1].to} if exports else {})
+
+    def served(number: int, step: Step) -> Step:
+        if not isinstance(step.options, JobOptions):
+            return step
+        values = asdict(step.options) | (final if number == last else dict.fromkeys(_SERVING))
+        return replace(step, options=build(type(step.options), values))
+
+    return [served(number, step) for number, step in enumerate(steps) if step.command != "export"]
 
 
 def read_settings(pairs: Sequence[str]) -> dict[str, Any]:
@@ -122,10 +147,10 @@ def _step(entry: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> St
         defaults, overrides = ({k: value for k, value in part.items() if k != "data"} for part in (defaults, overrides))
     elif command == "eval":
         raise ParedownError("eval needs `data` of its own, on which no step has trained.")
-    shared, given = (
+    shared, chosen = (
         {k: value for k, value in part.items() if _takes(kind, k, value)} for part in (defaults, overrides)
     )
-    for stronger in (own, given):
+    for stronger in (own, chosen):
         if stronger.keys() & _LENGTHS:  # they exclude each other
             shared |= dict.fromkeys(shared.keys() & _LENGTHS)
         shared |= stronger
@@ -165,7 +190,8 @@ class _Loader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+# YAML also reads 2:4 as a number, in base 60.
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value if ":" in node.value else int(node.value))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), list("0123456789"))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from paredown.report.summary import MAIN, QUALITY, summary
-from paredown.report.verdict import headline, warnings
+from paredown.report.verdict import exported, headline, warnings
 from paredown.sizes import format_count, format_layers, format_seconds
 
 _CURVE_POINTS = 150
@@ -25,6 +25,7 @@ def render_page(record: dict[str, Any]) -> str:
         table=summary(record),
         headline=headline(record),
         warnings=warnings(record),
+        notes=exported(record) + record["notes"],
         remains=_remains(record) if "plan" in record else None,
         tradeoff=_tradeoff(record),
         curves=_curves(record["training"]["history"]) if "training" in record else None,

@@ -52,6 +52,8 @@ QUALITY = {
 MAIN = ("accuracy", "image_to_text_r1", "cider", "vqa_accuracy", "miou", "bits_per_byte", "top1_agreement")
 SPEEDS = {"prefill": "Prefill, tokens/s", "decode": "Decode, tokens/s", "samples": "Samples/s"}
 _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "quantization": ("Quantization", str),
+    "sparsity": ("Zeros in the blocks", lambda share: share if isinstance(share, str) else f"{share:.0%}"),
     "flops": ("FLOPs for a sample", lambda flops: f"{flops / 1e9:.3g} G"),
     "flops_per_token": ("FLOPs for a token", lambda flops: f"{flops / 1e9:.3g} G"),
     "kv_bytes_per_token": ("KV cache for a token", lambda size: f"{size / 1e3:.3g} kB"),
@@ -75,7 +77,7 @@ def summary(record: dict[str, Any], spread: bool = True) -> list[Row]:
     """The first row is the header, and a row of one cell is a heading. A cell's `spread` is on a second line."""
     models = record["models"]
     rows = [["", *(model["name"] for model in models)], *_sizes(models), *_speeds(models), *_shapes(models)]
-    for source in models[0].get("quality", {}):
+    for source in dict.fromkeys(name for model in models for name in model.get("quality", {})):
         rows += [f"On {source}{_drawn(record, source)}"], *_quality(record, source)
     rows += _checks(record)
     return rows if spread else [rows[0], *([cell.partition("\n")[0] for cell in row] for row in rows[1:])]

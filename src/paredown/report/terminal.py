@@ -1,6 +1,5 @@
 """Results as text on stdout."""
 
-import re
 from typing import Any
 
 from rich import box
@@ -9,8 +8,9 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from paredown.errors import printable
 from paredown.report.summary import summary
-from paredown.report.verdict import warnings
+from paredown.report.verdict import exported, warnings
 from paredown.sizes import format_bytes, format_count
 
 _MOST_SHAPES = 20
@@ -24,16 +24,20 @@ _FIELDS = {
 }
 
 
-def printable(text: str) -> str:
-    """Without the control characters by which a file's name or a model's output could drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
-
-
 def show_results(record: dict[str, Any], stderr: bool = False) -> None:
     console = _console(stderr)
     console.print(_table(summary(record)))
-    for remark in (*warnings(record), *record["notes"]):
+    for remark in (*warnings(record), *exported(record), *record["notes"]):
         console.print(printable(f"Note: {remark}"), soft_wrap=True)
+
+
+def show_export(record: dict[str, Any]) -> None:
+    console = _console()
+    console.print(
+        _table([["File", "Size"], *([name, format_bytes(size)] for name, size in record["export"]["files"].items())])
+    )
+    for remark in (*exported(record), *record["notes"]):
+        console.print(printable(remark), soft_wrap=True)
 
 
 def show_inspection(found: dict[str, Any]) -> None:

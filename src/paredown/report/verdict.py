@@ -21,19 +21,39 @@ def headline(record: dict[str, Any]) -> list[dict[str, str]]:
     first, last = record["models"][0], record["models"][-1]
     sizes = (format_count(model["parameters"]) for model in (first, last))
     tiles = [("Parameters", *sizes, f"{last['parameters'] / first['parameters']:.0%} of the size")]
+    if "quantization" in last or "quantization" in first:
+        sizes = (format_bytes(model["bytes"]) for model in (first, last))
+        tiles = [("Weights", *sizes, f"{last['bytes'] / first['bytes']:.0%} of the size")]
     if kind := next(
         (k for k in ("decode", "samples") if k in first.get("speed", {}) and k in last.get("speed", {})), None
     ):
         before, after = (model["speed"][kind]["median"] for model in (first, last))
         tiles.append((SPEEDS[kind], rate(before), rate(after), f"{after / before:.2f} times the speed"))
     for source, now in list(last.get("quality", {}).items())[:1]:
-        was = {"top1_agreement": 1.0} | first["quality"][source]
+        was = {"top1_agreement": 1.0} | first["quality"].get(source, {})
         if key := next((key for key in MAIN if key in was and key in now), None):
             way = "lower" if key == "bits_per_byte" else "higher"
             tiles.append(
                 (QUALITY[key][0], figure(key, was[key]), figure(key, now[key]), f"on {source}; {way} is better")
             )
     return [dict(zip(("title", "before", "after", "remark"), tile, strict=True)) for tile in tiles]
+
+
+def exported(record: dict[str, Any]) -> list[str]:
+    """How an export fared in its runtime."""
+    if not (found := record.get("export", {})).get("verified"):
+        return []
+    if "graphs" in found:
+        error = max(graph["error"] for graph in found["graphs"].values())
+        return [f"The {found['format']} export matches its source at three input shapes, to a relative {error:.0e}."]
+    runs = {"the GGUF file in 16 or 32 bits": found} | (
+        {f"as {found['type']}, it": found["quantized"]} if "quantized" in found else {}
+    )
+    same = (
+        f"{name} takes the source's choice for {run['same_tokens']} of {run['tokens']} tokens"
+        for name, run in runs.items()
+    )
+    return [f"In llama.cpp, the tokenizer is the source's, and {'; '.join(same)}."]
 
 
 def warnings(record: dict[str, Any]) -> list[str]:
@@ -55,7 +75,7 @@ def warnings(record: dict[str, Any]) -> list[str]:
 
 def _worse(first: dict[str, Any], model: dict[str, Any], other: str) -> Iterator[str]:
     for name, now in model.get("quality", {}).items():
-        was = first["quality"][name]
+        was = first["quality"].get(name, {})
         if was.get("bits_per_byte") and "loss" in was:
             # For each of the first model's tokens, since the vocabulary may have been trimmed.
             ratio = math.exp(min(was["loss"] * (now["bits_per_byte"] / was["bits_per_byte"] - 1), 700))
@@ -68,12 +88,16 @@ def _worse(first: dict[str, Any], model: dict[str, Any], other: str) -> Iterator
                 yield f"{QUALITY[key][0]} on {name} fell from {figure(key, was[key])} to {figure(key, now[key])}."
         yield from _endless(was, now, f"on {name}")
     yield from _endless(first.get("endings", {}), model.get("endings", {}), "on the built-in questions")
-    for language, now in model.get("languages", {}).items():
+    for language, now in model.get("languages", {}).items() if "languages" in first else ():
         was = first["languages"][language]
         for key, what in (("right", "right answers"), ("in_language", "answers in that language")):
             if was[key] - now[key] >= max(2, was[key] / 2):
                 yield f"In {language}, {what} fell from {was[key]} to {now[key]} of {now['asked']}."
-    if "needle" in model and (now := model["needle"]["longest"]) < (was := first["needle"]["longest"]):
+    if (
+        "needle" in model
+        and "needle" in first
+        and (now := model["needle"]["longest"]) < (was := first["needle"]["longest"])
+    ):
         yield f"The longest context that passes the needle test fell from {was:,} tokens to {now:,}."
 
 

@@ -20,7 +20,8 @@ class Pixels:
     @classmethod
     def of(cls, processor: Any, config: Any, name: str) -> "Pixels":
         """By trying it, since each kind of processor has settings of its own."""
-        side = getattr(getattr(config, "vision_config", config), "image_size", None) or 224
+        tower = getattr(config, "vision_config", None) or getattr(config, "encoder_config", config)
+        side = getattr(tower, "image_size", None) or 224
         size = (side, side) if isinstance(side, int) else tuple(side[::-1])  # for a processor that does not resize
         try:
             black, white = processed(processor, config, [Image.new("RGB", size, c) for c in ("black", "white")])
@@ -44,7 +45,8 @@ class Pixels:
 
 
 def processed(processor: Any, config: Any, images: Sequence[Image.Image]) -> Tensor:
-    grey = getattr(getattr(config, "vision_config", config), "num_channels", 3) == 1
+    channels = getattr(config, "pretrained_cfg", {}).get("input_size", [3])[0]  # timm's
+    grey = getattr(getattr(config, "vision_config", config), "num_channels", channels) == 1
     return processor([image.convert("L") if grey else image for image in images], return_tensors="pt")["pixel_values"]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from paredown.data.scenes import Picture
+from paredown.family import Tower
 from paredown.hardware import Hardware
 from paredown.shelf import Shelf
 from paredown.taps import Site, record
@@ -34,14 +35,17 @@ class Views:
         """(tiles, patches, hidden): what the aligner reads."""
         if self.sight:
             return torch.cat([self.sight.recall(model, picture, self) for picture in self.pictures])
-        tower = self.eye.structure.family.towers[0]
-        with record(model, site := Site(tower.output, "output")) as seen:
-            model.get_submodule(tower.root)(self.pixels)
-        return seen[site][:, int(getattr(model.config, "vision_feature_select_strategy", None) == "default") :]
+        return vision_states(model, self.eye.structure.family.towers[0], self.pixels)
 
     def embedded(self, model: Any) -> Tensor:
         """(tokens, hidden): the language model's inputs."""
         return model.get_submodule(self.eye.structure.family.aligner)(self.states(model)).flatten(0, 1)
+
+
+def vision_states(model: Any, tower: Tower, pixels: Tensor) -> Tensor:
+    with record(model, site := Site(tower.output, "output")) as seen:
+        model.get_submodule(tower.root)(pixels)
+    return seen[site][:, int(getattr(model.config, "vision_feature_select_strategy", None) == "default") :]
 
 
 class Sight:

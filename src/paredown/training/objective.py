@@ -1,6 +1,6 @@
 """What `fit` trains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -19,6 +19,7 @@ class Phase:
     learning_rate: float
     optimizer: Callable[[Sequence[Tensor], float], torch.optim.Optimizer] = adamw
     repeats: int = 1  # updates in each step, of which the history has the last
+    sparse: Container[int] = ()  # the places of the parameters whose zeros stay zero
     steady: bool = False  # its rate follows no schedule
 
 

@@ -19,7 +19,7 @@ Pass = tuple[Any, float]  # a batch, and 1; or 0 where a process only keeps in s
 class Updater:
     def __init__(self, phase: Phase, placement: Placement) -> None:
         self.name, self.parameters, self.peak = phase.name, phase.parameters, phase.learning_rate
-        self.repeats, self.steady = phase.repeats, phase.steady
+        self.repeats, self.steady, self.sparse = phase.repeats, phase.steady, phase.sparse
         self.placement, self.processes = placement, placement.team.size
         self.masters = [parameter.detach() for parameter in self.parameters]
         if self.processes == 1:  # otherwise, torch makes these copies as it gathers each block
@@ -84,6 +84,8 @@ class Updater:
             master.grad = torch.zeros_like(master) if gradient is None else gradient.to(master.device).float()
             if scale != 1:
                 master.grad.mul_(scale)
+            if index in self.sparse:
+                master.grad.mul_(master != 0)
             bucket.append(index)
             size += master.numel()
             if size >= _BUCKET[master.is_cpu] or index == len(self.masters) - 1:

@@ -1,15 +1,10 @@
 """Every command's options, once: these classes yield both the flags and the keyword arguments."""
 
-import difflib
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal
 
 from tyro.conf import UseAppendAction, arg
-
-from paredown.errors import ParedownError
-from paredown.sizes import parse_bytes, parse_count, parse_lengths, parse_seconds, parse_share, parse_size
 
 Sources = Annotated[list[str], UseAppendAction, arg(metavar="PATH|NAME")]
 Pairs = Annotated[list[str], UseAppendAction, arg(metavar="KEY=VALUE")]
@@ -21,12 +16,12 @@ Folder = Annotated[str | None, arg(metavar="DIR")]
 Real = Annotated[float | None, arg(metavar="FLOAT")]
 Temperature = Annotated[float | None, arg(metavar="T")]  # of sampling, which may be 0
 Switch = Literal["auto", "on", "off"]
+Quantization = Literal["int8", "nf4", "w4a16"]
+Format = Literal["gguf", "onnx", "pt2"]
+GgufType = Literal["auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_0", "q4_k_m", "q4_0", "q3_k_m", "q2_k"]
 GUIDANCE = 5.0  # as Janus's authors have it
-_MAY_BE_ZERO = {"seed", "own_tokens", "long_len", "lora", "save_every", "weight_decay", "anti_loop", "own_share"}
-_MAY_BE_ZERO |= {"on_policy", "soft_weight", "hard_weight", "hidden_weight", "attention_weight", "ignore_label"}
 GENERATOR_WEIGHTS = "one_hot_weight", "activation_weight", "balance_weight", "statistics_weight", "disagreement_weight"
 GENERATOR_OPTIONS = (*GENERATOR_WEIGHTS, "generator_rate", "latent_size")
-_MAY_BE_ZERO |= {"shots", "replies", "draw_share", "vision_weight", *GENERATOR_WEIGHTS}
 # What applies to one kind of model alone.
 TEXT_OPTIONS = ("own_tokens", "own_share", "prompts", "on_policy", "easiest", "long_len", "cache", "vocab_size")
 IMAGE_OPTIONS = (
@@ -44,11 +39,6 @@ TALK_OPTIONS = (
 )
 LANGUAGE_OPTIONS = ("windows", "tasks", "shots", "replies", "reply_tokens", "languages", "needle", "soak")
 DRAW_OPTIONS = ("draw_share", "guidance", "feature_model")
-_UPOP_OPTIONS = ("shrink", "allocation", "ratio", "search_steps", "search_rate", "retrain")
-_NOT_UPOP_OPTIONS = (
-    *("num_hidden_layers", "intermediate_size", "hidden_size", "num_attention_heads", "num_key_value_heads"),
-    *("keep_layers", "tower", "calibration_tokens", "trials", "prefer", "no_repair"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +57,33 @@ class RunOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(RunOptions):
+class OutputOptions(RunOptions):
     output: Annotated[str | None, arg(aliases=["-o"], metavar="DIR")] = None
     """The folder to write."""
     overwrite: bool = False
     """Replace the output folder, if paredown wrote it."""
+    quiet: bool = False
+    """Show no plan and no progress."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions(OutputOptions):
+    gguf_type: GgufType = "auto"
+    """How a GGUF file stores its weights. auto: in 16 bits."""
+    push_to_hub: Annotated[str | None, arg(metavar="OWNER/NAME")] = None
+    """Upload the finished folder, but for the report and its record, to this private repository."""
+    public: bool = False
+    """Let that repository be public."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(ServingOptions):
+    to: Format | None = None
+    """gguf for llama.cpp and Ollama, onnx for ONNX Runtime, or pt2 for torch.export. -o may also name such a file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(OutputOptions):
     data: Sources = field(default_factory=list)
     """A file, a folder or a hub data set (owner/name[:config[:split]]). Without it, the model writes its own."""
     column: Annotated[str | None, arg(metavar="NAME")] = None
@@ -120,8 +132,6 @@ class DataOptions(RunOptions):
     """Hide a number in texts of these many tokens, and ask for it: 1k,4k,32k. auto: as --languages, but short."""
     soak: Annotated[str | float | None, arg(metavar="TIME")] = None
     """Let each model write for this long, and report memory growth, slowdown and failures: 10m."""
-    quiet: bool = False
-    """Show no plan and no progress."""
 
     @property
     def sources(self) -> list[str]:
@@ -130,7 +140,9 @@ class DataOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions(DataOptions):
+class JobOptions(DataOptions, ServingOptions):
+    export: Format | None = None
+    """Also export the result, as it is before any quantization, to a folder of that name in DIR."""
     eval_data: Sources = field(default_factory=list)
     """Held-out data for the report. Without it, a part of the data is set aside before any use."""
     own_tokens: Count = None
@@ -149,12 +161,32 @@ class JobOptions(DataOptions):
     """teacher: a chat model that sees learns only from the original's answers, never from the data's."""
 
     @property
+    def quantization(self) -> str | None:
+        return getattr(self, "to", None) or getattr(self, "quantize", None)
+
+    @property
+    def compensates(self) -> bool:
+        """Single weights are rounded or zeroed, and the others make up for that."""
+        rounds = self.quantization == "w4a16" or getattr(self, "sparsity", None)
+        return bool(rounds) and not getattr(self, "no_repair", False)
+
+    @property
     def asks_to_write(self) -> bool:
         return any(getattr(self, name, None) for name in ("own_tokens", "own_share", "prompts"))
 
     @property
     def data_alone(self) -> bool:
         return 0 in (self.own_tokens, getattr(self, "own_share", None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(JobOptions):
+    to: Quantization | None = None
+    """int8 (torchao), nf4 (bitsandbytes), or w4a16 (compressed-tensors, which vLLM reads)."""
+    calibration_tokens: Count = None
+    """Tokens on which w4a16 makes up for its rounding. None: by the model and the device."""
+    no_repair: bool = False
+    """For w4a16: only round to the nearest value. For comparison."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +251,16 @@ class PruneOptions(JobOptions, ShapeOptions):
     """Also prune to these sizes, only to plot quality against size in the report: 80%,60%,40%."""
     no_repair: bool = False
     """Only cut, and refit nothing. For comparison."""
+    sparsity: Annotated[str | float | None, arg(metavar="SHARE|N:M")] = None
+    """Also zero this share of the blocks' single weights, or N of every M in a row: 50%, 2:4. That saves no bytes."""
+    quantize: Quantization | None = None
+    """Quantize the result at the end. The shape is chosen to suit that."""
+
+    @property
+    def alignment(self) -> int:
+        """What the formats that follow want all widths to be multiples of."""
+        blocks = 256 * (self.export == "gguf" and "_k" in self.gguf_type)
+        return max(blocks, {"w4a16": 128, "nf4": 64}.get(self.quantize or "", 1))
 
     @property
     def repair(self) -> bool:
@@ -392,30 +434,6 @@ class RecipeOptions(Options):
     """Only list the bundled recipes."""
 
 
-T = TypeVar("T", bound=Options)
-
-
-def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
-    """Options from keywords. None stands for an option that is left out."""
-    known = {option.name: option.type for option in fields(kind)}
-    keywords = {"for_" if key == "for" else key: value for key, value in keywords.items()}
-    for key in keywords:
-        if key not in known:
-            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-            raise ParedownError(f"There is no option {key!r}. The nearest is {nearest!r}.")
-    chosen = {key: _checked(key, known[key], value) for key, value in keywords.items() if value is not None}
-    if len(lengths := [flag(name) for name in ("tokens", "steps", "epochs") if name in chosen]) > 1:
-        raise ParedownError(f"{' and '.join(lengths)} each set the length of training. Give one of them.")
-    options = kind(**chosen)
-    if isinstance(options, PruneOptions):
-        _check_method(options)
-    if isinstance(options, FinetuneOptions) and options.ignore_label is not None and options.new_head != "segmenter":
-        raise ParedownError("--ignore-label is for --new-head segmenter. A model that exists has it in its config.")
-    if isinstance(options, DistillOptions):
-        _check_losses_and_data(options)
-    return options
-
-
 def given(options: Options, names: Iterable[str]) -> list[str]:
     """Those of the names that are options with a value other than their default."""
     defaults: dict[str, Any] = {
@@ -424,106 +442,5 @@ def given(options: Options, names: Iterable[str]) -> list[str]:
     return [name for name in names if name in defaults and getattr(options, name) != defaults[name]]
 
 
-def settings(pairs: Iterable[str], option: str, example: str) -> dict[str, str]:
-    parts = [pair.partition("=") for pair in pairs]
-    if wrong := [key for key, _, value in parts if not value.strip()]:
-        raise ParedownError(f"{option} {wrong[0]} has no value. Write it as {example}.")
-    return {key.strip(): value.strip() for key, _, value in parts}
-
-
-def _check_method(options: PruneOptions) -> None:
-    upop = options.method == "upop"
-    if unfit := given(options, _NOT_UPOP_OPTIONS if upop else _UPOP_OPTIONS):
-        raise ParedownError(f"{flag(unfit[0])} {'does not go with' if upop else 'needs'} --method upop.")
-    if options.sweep and (options.keep is None or options.vocab_size):
-        raise ParedownError("--sweep tries other values of --keep. Give that too, and leave out --vocab-size.")
-
-
-def _check_losses_and_data(options: DistillOptions) -> None:
-    if not (options.needs_teacher or options.hard_weight):
-        raise ParedownError("--soft-weight 0 leaves no loss. Give --hard-weight or --hidden-weight as well.")
-    if options.on_policy and not options.soft_weight:
-        raise ParedownError("--on-policy needs the teacher's corrections. Leave out --soft-weight 0.")
-    if options.cache and not options.can_cache:
-        raise ParedownError("--cache holds last hidden states, which serve soft labels alone. Leave it out.")
-    if options.data_alone and (options.asks_to_write or not options.data):
-        zero = "--own-tokens 0" if options.own_tokens == 0 else "--own-share 0"
-        raise ParedownError(f"{zero} leaves nothing to learn from but --data. Give that, and ask for no written text.")
-
-
 def flag(name: str) -> str:
     return "--" + name.rstrip("_").replace("_", "-")
-
-
-def _checked(name: str, kind: Any, value: Any) -> Any:
-    """The value in its plain form: counts as integers, times as seconds, paths as strings."""
-    if kind is Sources:
-        values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-        return [_path(name, source) for source in values]
-    if kind in (Pairs, Sizes):
-        values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
-        values = list(map(str, values if isinstance(values, list | tuple) else [values]))
-        sizes = [size.strip() for each in values for size in each.split(",")] if kind is Sizes else []
-        return [size for size in sizes if parse_size(size)] or values
-    if name == "class_prompt":
-        _require(isinstance(value, str) and "{}" in value, name, value, "a text with {} in the place of the class")
-    if name == "image" and hasattr(value, "getbands"):  # Pillow's, from Python
-        return value
-    if name == "caption_prompt":
-        _require(isinstance(value, str) and bool(value.strip()), name, repr(value), "a question")
-    if name in ("output", "classes", "questions", "feature_model", "image") or kind is Folder:
-        return _path(name, value)
-    if name in ("device", "keep_layers"):
-        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
-    if name == "keep":
-        parse_size(value)
-    elif name == "max_memory":
-        parse_bytes(value, flag(name))
-    elif name == "vocab_size":
-        return value if value == "auto" else parse_count(value, flag(name))
-    elif kind is bool:
-        _require(isinstance(value, bool), name, value, "true or false")
-    elif name == "needle":
-        text = (
-            ",".join(map(str, value))
-            if isinstance(value, list | tuple)
-            else {True: "auto", False: "off"}.get(value, value)
-        )
-        return text if text in ("auto", "off") else ",".join(map(str, parse_lengths(text)))
-    elif name in ("max_time", "soak"):
-        return parse_seconds(value, flag(name))
-    elif kind is Count:
-        return 0 if name in _MAY_BE_ZERO and value in (0, "0") else parse_count(value, flag(name))
-    elif kind is Share:
-        share = parse_share(value, flag(name))
-        _require(share > 0 or name in _MAY_BE_ZERO, name, value, "above 0")
-        return share
-    elif kind is Switch and isinstance(value, bool):  # which is how YAML reads on and off
-        return "on" if value else "off"
-    elif choices := choices_of(kind):
-        _require(value in choices, name, value, f"one of {', '.join(choices)}")
-    elif name == "jsd_beta":
-        hint = "between 0 and 1; at either end the loss is zero, so use --loss forward_kl or reverse_kl there"
-        _require(isinstance(value, float) and 0 < value < 1, name, value, hint)
-    elif kind in (int, Number):
-        least = 8 if name == "seq_len" else int(name not in _MAY_BE_ZERO)
-        _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
-    elif kind in (float, Real, Temperature):
-        may_be_zero = name in _MAY_BE_ZERO or kind is Temperature
-        valid = isinstance(value, int | float) and (0 < value < 1e9 or (may_be_zero and value == 0))
-        _require(valid, name, value, "a number, 0 or more" if may_be_zero else "a number above 0")
-    return value
-
-
-def choices_of(kind: Any) -> tuple[str, ...]:
-    return next((get_args(part) for part in (kind, *get_args(kind)) if get_origin(part) is Literal), ())
-
-
-def _path(name: str, value: Any) -> str:
-    _require(isinstance(value, str | os.PathLike) and value != "", name, repr(value)[:60], "a path or a name")
-    return os.fspath(value)
-
-
-def _require(holds: bool, name: str, value: Any, expected: str) -> None:
-    if not holds:
-        raise ParedownError(f"{flag(name)} {value} is not valid. It must be {expected}.")

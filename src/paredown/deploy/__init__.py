@@ -1,0 +1,1 @@
+"""Makes a model ready to serve: sparse, quantized, exported or uploaded."""
