@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import paredown
 from paredown.calibration import Gram
+from paredown.checkpoint.source import QUANTIZERS
 from paredown.commands.resources import fit_memory
 from paredown.distillation.setup import choose_setup
 
@@ -116,3 +117,10 @@ def test_classifiers_are_taught_without_data_on_the_gpu(method, tmp_path):
 def test_costs_and_checks_are_measured_on_the_gpu(source, data):
     model = paredown.evaluate(source, data=data, languages="on", needle=256, soak=0.5).pop("models")[0]
     assert model["peak_gpu_bytes"] > model["bytes"] / 2 and model["soak"]["failures"] == 0
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4", "w4a16"])
+def test_models_are_quantized_on_the_gpu(kind, source, data):
+    pytest.importorskip(QUANTIZERS[kind].replace("-", "_"))
+    record = paredown.quantize(source, to=kind, data=data, own_tokens=0).record
+    assert record["models"][1]["quality"]["animals.txt"]["kl"] < 0.1

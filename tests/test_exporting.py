@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import chats
 import families
+import layouts
 import numpy
 import onnxruntime
 import pictures
@@ -20,6 +21,7 @@ from paredown.data.scenes import picture_of
 from paredown.deploy import gguf, llama_cpp, tracing
 from paredown.deploy.graphs import Graph
 from paredown.models import CifarResNet, CifarResNetConfig
+from paredown.recipes import read_recipe
 
 QUIET = {"quiet": True, "device": "cpu", "dtype": "float32"}
 FAST = toys.QUICK | {"speed": "off", "languages": "off", "needle": "off"}
@@ -69,6 +71,10 @@ def test_a_decoder_writes_the_same_tokens_with_its_cache(to, pruned, tokenizer, 
     for _ in range(8):
         written.append(decoder(input_ids=written[-1])["logits"][:, -1:].argmax(-1))
     assert numpy.concatenate(written, 1).tolist() == pruned.model.generate(ids, max_new_tokens=8).tolist()
+    assert (
+        b'File "' not in (tmp_path / f"small.{to}").read_bytes()
+        and b'File \\"' not in (tmp_path / f"small.{to}").read_bytes()
+    )
     if to == "onnx":
         import onnx
 
@@ -204,6 +210,25 @@ def test_glms_rope_comes_through_and_a_wrong_one_would_be_refused(tokenizer, tmp
 
 
 @needs_llama_cpp
+@pytest.mark.parametrize("name", ["internlm2", "gpt2"])
+def test_internlms_tokenizer_and_a_narrow_gpt2_come_through(name, tokenizer, tmp_path):
+    if name == "gpt2":
+        toys.save(families.make("gpt2", n_inner=96), tokenizer, tmp_path / "in")
+    else:
+        layouts.make_internlm2(tmp_path / "in")
+    record = paredown.export(tmp_path / "in", to="gguf", gguf_type="f32", output=tmp_path / "out", **QUIET)
+    assert record["export"]["gap"] < 0.05 and ("no dynamic rope" in str(record["notes"])) == (name != "gpt2")
+    assert "the tokenizer is the source's" in (tmp_path / "out/README.md").read_text()
+
+
+def test_dynamic_rope_is_exported_within_its_context(tmp_path):
+    layouts.make_internlm2(tmp_path / "in")
+    assert (
+        "right only up to" in paredown.export(tmp_path / "in", to="pt2", output=tmp_path / "a.pt2", **QUIET)["notes"][0]
+    )
+
+
+@needs_llama_cpp
 def test_janus_keeps_its_understanding_only(tmp_path):
     record = paredown.export(
         chats.save("janus", tmp_path / "in"), to="gguf", gguf_type="f32", output=tmp_path / "out", **QUIET
@@ -236,16 +261,17 @@ def test_what_llama_cpp_would_get_wrong_is_refused(source, tokenizer, tmp_path, 
 
 
 def test_a_failed_export_still_delivers_the_model(source, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(tracing, "_to_pt2", lambda *_: 1 / 0)
+    monkeypatch.setattr(tracing, "_to_pt2", lambda graph, file: file.read_bytes())
     result = paredown.prune(source, keep=0.7, data=data, effort="fast", export="pt2", output=tmp_path, **FAST)
     assert "export to pt2 failed" in result.record["failure"] and not (tmp_path / "pt2").exists()
+    assert "model.pt2" in (card := (tmp_path / "README.md").read_text()) and "run-" not in card
     assert paredown.load(tmp_path).num_parameters() == result.model.num_parameters()
 
 
 @pytest.fixture
 def hub(monkeypatch):
     class Hub:
-        existing, created, uploaded = {"me/open": False}, [], []
+        existing, created, uploaded = {"me/open": False, "me/used": True}, [], []
 
         def whoami(self):
             return {"name": "me"}
@@ -254,13 +280,13 @@ def hub(monkeypatch):
             return name in self.existing
 
         def repo_info(self, name):
-            return SimpleNamespace(private=self.existing[name])
+            return SimpleNamespace(private=self.existing[name], siblings=[SimpleNamespace(rfilename="config.json")])
 
         def create_repo(self, name, private, exist_ok):
             self.created.append((name, private))
             return SimpleNamespace(repo_id=name)
 
-        def upload_folder(self, repo_id, folder_path, ignore_patterns):
+        def upload_folder(self, repo_id, folder_path, ignore_patterns, delete_patterns):
             from huggingface_hub.utils import filter_repo_objects
 
             files = (path.relative_to(folder_path).as_posix() for path in folder_path.rglob("*") if path.is_file())
@@ -273,8 +299,9 @@ def hub(monkeypatch):
 def test_a_recipe_quantizes_exports_and_uploads_privately_without_the_report(source, data, hub, tmp_path):
     steps = "[{prune: {sparsity: 2:4, effort: fast}}, {quantize: {to: int8}}, {export: {to: pt2}}]"
     (recipe := tmp_path / "r.yaml").write_text(f"version: 1\nsteps: {steps}")
-    with pytest.raises(ParedownError, match=r"me/open exists, and is public"):
-        paredown.run(recipe, model=source, data=data, output=tmp_path / "out", push_to_hub="open", **FAST)
+    for name, message in (("open", "me/open exists, and is public"), ("me/used", "already holds files")):
+        with pytest.raises(ParedownError, match=message):
+            paredown.run(recipe, model=source, data=data, output=tmp_path / "out", push_to_hub=name, **FAST)
     record = paredown.run(
         recipe, model=source, data=data, output=tmp_path / "out", push_to_hub="me/small", **FAST
     ).record
@@ -282,3 +309,9 @@ def test_a_recipe_quantizes_exports_and_uploads_privately_without_the_report(sou
     assert hub.created == [("me/small", True)] and "push-to-hub" not in record["repeat"]
     assert {"model.safetensors", "README.md", "pt2/model.pt2"} <= set(hub.uploaded)
     assert not {"report.html", "paredown.json"} & set(hub.uploaded)
+
+
+def test_a_recipes_pruning_suits_its_later_steps(tmp_path):
+    (tmp_path / "r.yaml").write_text("version: 1\nsteps: [{prune: {keep: 50%}}, distill, {export: {to: gguf}}]")
+    pruning, last = read_recipe(tmp_path / "r.yaml", "model", None, "out", {"gguf_type": "q4_k_m"}).steps
+    assert (pruning.options.align, pruning.options.export, last.options.export) == (256, None, "gguf")

@@ -58,6 +58,7 @@ def test_a_quantized_model_is_smaller_and_opens_with_plain_transformers(kind, wi
     before, after = result.record["models"]
     assert after["bytes"] == (tmp_path / "model.safetensors").stat().st_size < 0.55 * before["bytes"]
     assert after["parameters"] == before["parameters"] and 0 < kl(result) < 0.05 and after["speed"]["decode"]
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
     inputs = tokenizer("The cat hides in the", return_tensors="pt")
     written = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).generate(**inputs, max_new_tokens=3)
     assert paredown.generate(
@@ -96,7 +97,7 @@ def test_models_of_images_are_quantized_with_data_or_without(name, kind, tmp_pat
         pictures.save(name, tmp_path / "in"), to=kind, data=data, output=tmp_path / "out", **pictures.QUICK
     )
     assert result.record["models"][1]["bytes"] < 0.9 * result.record["models"][0]["bytes"] and kl(result) < 0.2
-    assert type(result.model).from_pretrained(tmp_path / "out").config.quantization_config
+    assert Source(tmp_path / "out").quantization == kind and type(result.model).from_pretrained(tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,11 @@ def test_zeros_stay_zero_in_training_and_count_as_parameters(sparsity, source, d
             and not torch.equal(before, after)
         )
         assert sparsity != "2:4" or ((before == 0).view(-1, 4).sum(1) == 2).all()
+    paredown.quantize(
+        tmp_path, to="w4a16", data=data, output=(packed := tmp_path.with_name(tmp_path.name + "-4")), **FAST
+    )
+    name = "model.layers.1.mlp.up_proj.weight"
+    assert not Source(packed).read([name])[name][sparse.model.get_parameter(name) == 0].any()
     with pytest.raises(ParedownError, match="fill in the zeros"):
         paredown.finetune(tmp_path, data=data, lora=4, **FAST)
 

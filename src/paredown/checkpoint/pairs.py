@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from paredown.assembly import skeleton
 from paredown.checkpoint.chatting import name_tokens
-from paredown.checkpoint.source import TOKENIZER_FILES, Source, read_config
+from paredown.checkpoint.source import SPARSITY, TOKENIZER_FILES, Source, read_config
 from paredown.checkpoint.students import (
     SAME,
     adopt_classes_and_pixels,
@@ -52,6 +52,8 @@ def fresh_student(bare: Any, teacher: Source, seed: int) -> Source:
     elif not isinstance(bare, PreTrainedConfig):
         path, name = Path(bare).expanduser(), public_name(os.fspath(bare))
         config = read_config(path / "config.json" if path.is_dir() else path, name)[0]
+    for key in (SPARSITY, "quantization_config"):  # which say nothing of new weights
+        vars(config).pop(key, None)
     same = config.model_type == teacher.structure.config.model_type
     family = family_of(config.model_type, name, teacher.structure.family.kind if same else None)
     if family.task != teacher.structure.family.task and family.opaque:

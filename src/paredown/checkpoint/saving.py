@@ -69,9 +69,7 @@ class Writer:
         places: dict[str, str] = {}
         for number, names in enumerate(self.shards, 1):
             file = "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-            shutil.copymode(
-                folder / "config.json", (folder / f"shard-{number}").rename(folder / file)
-            )  # it was private
+            (folder / f"shard-{number}").rename(folder / file)
             places |= dict.fromkeys(names, file)
         if count > 1:
             _write_json(
@@ -129,8 +127,6 @@ def save_whole(model: Any, source: Source, folder: Path) -> Saved:
     else:  # under the names by which timm, or the user's own class, knows the tensors
         model.config.save_pretrained(folder)
         save_model(inner, str(folder / "model.safetensors"), {"format": "pt"})
-    for file in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", file)
     save_companions(source, folder)
     saved = Saved.open(folder, source)
     reloaded = saved.model.state_dict()
@@ -152,6 +148,8 @@ def _check_same(wrong: list[str]) -> None:
 def save_companions(source: Source, folder: Path, tokenizer: Any = None, generation: Any = None) -> Any:
     """All that goes with the weights and the config in a folder. Returns the processor."""
     _complete_config(folder / "config.json")
+    for file in folder.glob("*.safetensors"):  # which are written for their owner alone
+        shutil.copymode(folder / "config.json", file)
     processor = _save_readers(source, tokenizer, folder)
     # Many published generation configs fail transformers' check on saving, so they are copied or written directly.
     own = generation or source.given_model or source.task.draws or not (folder / "generation_config.json").exists()
@@ -174,7 +172,7 @@ def _save_readers(source: Source, tokenizer: Any, folder: Path) -> Any:
     """Its files are copied, unless there is another `tokenizer` or it has none of its own. Returns the processor."""
     own = tokenizer is not None or source.given_tokenizer is not None or source.layout is not None
     tokenizer, processor = tokenizer or source.tokenizer, source.processor
-    _copy_companions(source, folder, OTHER_FILES if own else TOKENIZER_FILES + OTHER_FILES)
+    copy_companions(source, folder, OTHER_FILES if own else TOKENIZER_FILES + OTHER_FILES)
     if own and source.task.talks:
         processor = changed(processor, tokenizer)
     elif own and tokenizer is not None:
@@ -215,7 +213,7 @@ def _name_tokenizer(folder: Path) -> None:
     _write_json(folder / "tokenizer_config.json", settings)
 
 
-def _copy_companions(source: Source, folder: Path, patterns: tuple[str, ...]) -> None:
+def copy_companions(source: Source, folder: Path, patterns: tuple[str, ...]) -> None:
     if origin := source.folder:
         for file in filter(Path.is_file, (file for pattern in patterns for file in origin.glob(pattern))):
             target = folder / file.relative_to(origin)

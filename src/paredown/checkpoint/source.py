@@ -45,10 +45,8 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-OTHER_FILES = (
-    *("generation_config.json", "*processor_config.json"),
-    *("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*"),
-)
+LICENCES = ("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*")
+OTHER_FILES = ("generation_config.json", "*processor_config.json", *LICENCES)
 _OWN = "paredown_"  # how the model types of our own architectures start
 SPARSITY = "paredown_sparsity"  # a key of the config
 QUANTIZERS = {"int8": "torchao", "nf4": "bitsandbytes", "w4a16": "compressed-tensors"}
@@ -103,8 +101,12 @@ class Source:
         named = type(model).__name__ if self.given_model is not None else (config.architectures or [None])[0]
         family = family_of(config.model_type, self.name, named)
         self.quantization = _quantization(config)
-        if self.quantization and (self.given_model is not None or self.quantization not in QUANTIZERS):
+        if self.quantization not in QUANTIZERS:
             self.refuse_if_quantized()
+        if self.quantization and self.given_model is not None:
+            raise ParedownError(
+                f"{self.name} is already quantized. To run or measure it, give the folder that holds it."
+            )
         self.task: Task = TASKS[family.task]
         self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor, self.task.talks)
         kind, published = model_class(family, config), config

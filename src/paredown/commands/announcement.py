@@ -36,6 +36,7 @@ class Needs:
         structure, size = source.structure, room.hardware.dtype.itemsize
         trims = isinstance(options, PruneOptions) and options.vocab_size is not None
         stages = isinstance(options, PruneOptions) + isinstance(options, TrainOptions) + trims
+        stages += bool(options.quantization) + bool(getattr(options, "sparsity", None)) + 2 * bool(options.export)
         saved = stages * (parameters + trims * structure.parts().get("embeddings", 0)) * source.dtype.itemsize
         if not budget.calibration:
             return cls(room.memory, saved)

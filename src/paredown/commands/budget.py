@@ -250,7 +250,8 @@ def _fixed_own(options: JobOptions, source: Source, corpus: Corpus, room: Room) 
 
 def _rounding(options: JobOptions, source: Source, room: Room) -> int:
     usual = _ROUNDING[room.hardware.is_cpu] // (4 if is_quick(options) else 1)
-    return int(getattr(options, "calibration_tokens", None) or min(usual, 16 * source.structure.part().size("mlp")))
+    asked = getattr(options, "calibration_tokens", None) if not getattr(options, "asks_for_shape", False) else None
+    return int(asked or min(usual, 16 * source.structure.part().size("mlp")))
 
 
 def stand_ins(source: Source, options: JobOptions) -> bool:

@@ -81,6 +81,8 @@ class ClassifierJob(Work):
         check_comparable([source, self.base])
         if self.team.size > 1:
             raise ParedownError(f"{source.name} is taught on one device. Start paredown without torchrun.")
+        if self.base.sparsity:
+            raise ParedownError(f"Generated images would fill in the zeros of {self.base.name}. Give --data.")
         read = reader(source, options, invents=command != "finetune")
         self._check_options()
         self.models = {"original": source} | ({"student": self.base} if student else {})

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from paredown.checkpoint.delivery import Delivery
-from paredown.checkpoint.saving import in_stock_layout, save_companions
-from paredown.checkpoint.source import Source
+from paredown.checkpoint.saving import copy_companions, in_stock_layout, save_companions
+from paredown.checkpoint.source import LICENCES, Source
 from paredown.commands.record import describe_model, new_record, repeat_command, write_record
 from paredown.deploy.gguf import check_gguf, export_gguf
 from paredown.deploy.graphs import check_graphs, graphs
@@ -19,6 +19,7 @@ from paredown.errors import ParedownError, require_packages
 from paredown.hardware import Hardware, choose_hardware
 from paredown.options import ExportOptions
 from paredown.progress import Progress
+from paredown.report.card import model_card
 
 
 def check_export(source: Source, to: str, gguf_type: str) -> None:
@@ -30,7 +31,14 @@ def check_export(source: Source, to: str, gguf_type: str) -> None:
 
 
 def export_to(
-    folder: Path, stem: str, source: Source, to: str, gguf_type: str, hardware: Hardware, progress: Progress
+    folder: Path,
+    stem: str,
+    source: Source,
+    to: str,
+    gguf_type: str,
+    hardware: Hardware,
+    progress: Progress,
+    name: str = "",
 ) -> dict[str, Any]:
     """Into an empty folder. Returns the record's `export`."""
     check_export(source, to, gguf_type)
@@ -38,16 +46,19 @@ def export_to(
         with progress.stage("Exporting", 1), tempfile.TemporaryDirectory(dir=folder) as work:
             stock = in_stock_layout(source, Path(work, "stock"))
             stock.weight_files()
-            found = export_gguf(stock, folder / f"{stem}.gguf", gguf_type, Path(work), hardware)
+            found = export_gguf(stock, folder / f"{stem}.gguf", gguf_type, Path(work), hardware, name or source.name)
     else:
         found = {"verified": True, "graphs": {}, "notes": []}
         with source.placed(choose_hardware("cpu", "float32")) as model, torch.no_grad():
             parts = graphs(source, model)
             with progress.stage("Exporting", len(parts)) as advance:
-                for name, graph in parts.items():
-                    file = f"{stem}.{to}" if name == "model" else f"{stem}-{name}.{to}"
+                for part, graph in parts.items():
+                    file = f"{stem}.{to}" if part == "model" else f"{stem}-{part}.{to}"
                     found["graphs"][file] = export_graph(graph, folder / file)
                     advance(1)
+    config = source.structure.part().own_config if source.writes else None
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
+        found["notes"].append(f"The export has no dynamic rope, and is right only up to {source.context:,} tokens.")
     return found | {"format": to, "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())}}
 
 
@@ -60,7 +71,7 @@ def export(source: Source, options: ExportOptions) -> dict[str, Any]:
     if options.push_to_hub and single:
         raise ParedownError("--push-to-hub uploads a folder. Name one with -o.")
     if options.push_to_hub:
-        check_repository(options.push_to_hub, options.public)
+        check_repository(options)
     if single:
         _check_free([path], options.overwrite)
     record = new_record("export", options, hardware) | {"source": {"name": source.name}}
@@ -77,12 +88,15 @@ def export(source: Source, options: ExportOptions) -> dict[str, Any]:
         if single:
             _place_beside(path, delivery.staging, record["export"], options.overwrite)
             return record
-        if options.to != "gguf":
+        (delivery.staging / "README.md").write_text(model_card(record, source.folder), encoding="utf-8")
+        if options.to == "gguf":
+            copy_companions(source, delivery.staging, LICENCES)
+        else:
             source.structure.config.save_pretrained(delivery.staging)
             save_companions(source, delivery.staging)
         write_record(record, delivery)
     if options.push_to_hub:
-        push(path, options.push_to_hub, options.public)
+        push(path, options)
     return record
 
 

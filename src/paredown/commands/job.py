@@ -218,7 +218,7 @@ class Job(Brief):
                 {"learning_rate": training.learning_rate, "train_embeddings": "on"} if self.base.fresh else {}
             )
             further = further_command(replace(self.asked, **new), self.source.name, training.tokens)
-            further = "Raise --max-time, or give --data." if self.invents else further
+            further = "Give it more time." if self.invents or self.options.quantization else further
             notes.append(f"The loss was still falling when training ended. {further}")
         if budget.max_time:
             self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}

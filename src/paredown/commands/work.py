@@ -1,5 +1,6 @@
 """What all commands that make a model share: stages that a resumed run skips, and the delivery of the last one."""
 
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from paredown.deploy.hub import check_repository, push
 from paredown.deploy.quantizing import check_quantizable
 from paredown.errors import ParedownError, first_line
 from paredown.hardware import choose_hardware
-from paredown.options import JobOptions, TrainOptions
+from paredown.options import JobOptions, TrainOptions, given
 from paredown.processes import join_team
 from paredown.progress import Progress
 from paredown.report.card import model_card
@@ -53,10 +54,10 @@ class Work:
             check_quantizable(self.base, options.quantization)
         if options.export:
             check_export(self.base, options.export, options.gguf_type)
-        if options.push_to_hub and not options.output:
-            raise ParedownError("push_to_hub= uploads the output folder. Give output= too.")
+        if (kept := given(options, ("export", "push_to_hub"))) and not options.output:
+            raise ParedownError(f"{kept[0]}= needs a folder that is kept. Give output= too.")
         if options.push_to_hub and self.team.is_chief:
-            check_repository(options.push_to_hub, options.public)
+            check_repository(options)
         self.models: dict[str, Source] = {}  # of the report, by stage
         self.settled: dict[str, Any] = {}  # whatever the clock or the hardware decided, to repeat this very run
         self.journal, self.stack, self.lasting = Journal(), ExitStack(), ExitStack()  # before training, and through it
@@ -89,7 +90,7 @@ class Work:
                 self._leave_resumable(error)
                 raise
         if self.options.push_to_hub and self.delivery.output and self.team.is_chief:
-            push(self.delivery.output, self.options.push_to_hub, self.options.public)
+            push(self.delivery.output, self.options)
         self.record = self.team.share(self.record)
         if not self.team.is_chief:
             self.saved = Saved.open(self.delivery.output)
@@ -146,7 +147,11 @@ class Work:
         try:
             yield
         except Exception as error:  # the model is verified, and too costly to lose over a measurement
-            self.record["notes"].append(f"Evaluation failed, so figures are missing: {first_line(error)}.")
+            self.record["notes"].append(f"Evaluation failed, so figures are missing: {self._public(error)}.")
+
+    def _public(self, error: Exception) -> str:
+        """The record may be shared, and so must not name this machine's folders."""
+        return re.sub(r"(?<![\w.])(?:[A-Z]:)?(?:[/\\][^/\\\s'\"]+)+[/\\]", "", first_line(error))
 
     def _export(self) -> None:
         if not (to := self.options.export):
@@ -155,10 +160,12 @@ class Work:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         try:
-            found = export_to(folder, "model", model, to, self.options.gguf_type, self.hardware, self.progress)
-        except (ParedownError, OSError) as error:
+            found = export_to(
+                folder, "model", model, to, self.options.gguf_type, self.hardware, self.progress, self.base.name
+            )
+        except Exception as error:  # as for a measurement
             shutil.rmtree(folder)
-            self.record["failure"] = f"The model was saved, but its export to {to} failed: {first_line(error)}."
+            self.record["failure"] = f"The model was saved, but its export to {to} failed: {self._public(error)}."
         else:
             self.record["notes"] += found.pop("notes")
             self.record["export"] = found

@@ -1,7 +1,7 @@
 """Runs llama.cpp's converter, in a process of its own: convert.py CONVERTER PRE_TOKENIZER ARGUMENT ...
 
 The converter knows a pre-tokenizer by a hash of token numbers, which any trimmed or new vocabulary changes. Where it
-knows none, it is told the one that is named.
+knows none, it is told the one that is named. It also takes every MLP of GPT-2 for four times as wide as the stream.
 """
 
 import runpy
@@ -25,6 +25,14 @@ def main() -> None:
                 raise
             return name
 
+    gpt2 = import_module("conversion.gpt2").GPT2Model
+    describe = gpt2.set_gguf_parameters
+
+    def describe_with_its_mlp(self: Any) -> None:
+        describe(self)
+        self.gguf_writer.add_feed_forward_length(self.hparams.get("n_inner") or 4 * self.hparams["n_embd"])
+
+    gpt2.set_gguf_parameters = describe_with_its_mlp
     model.get_vocab_base_pre, sys.argv = recognise_or_name, [converter, *arguments]
     runpy.run_path(converter, run_name="__main__")
 

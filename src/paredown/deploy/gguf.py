@@ -11,6 +11,7 @@ import torch
 from paredown.checkpoint.source import Source
 from paredown.deploy import llama_cpp
 from paredown.deploy.ollama import modelfile
+from paredown.deploy.pieces import as_sentencepiece
 from paredown.errors import ParedownError, require_packages
 from paredown.hardware import Hardware
 from paredown.losses import log_probabilities
@@ -32,6 +33,10 @@ def check_gguf(source: Source, kind: str) -> None:
     if not source.writes or not source.is_stock:
         what = "has an uneven shape" if source.writes else "is no language model"
         raise ParedownError(f"{source.name} {what}, so llama.cpp cannot run it. Export it to onnx or pt2.")
+    if structure.config.model_type == "llava":
+        raise ParedownError(
+            f"llama.cpp's converter does not read the vision tower of {source.name}. Export it to onnx."
+        )
     part = structure.part()
     for rule in structure.family.rules:
         if rule.runtime == "llama.cpp" and not rule.holds(part.shape, part.config):
@@ -57,13 +62,13 @@ def check_gguf(source: Source, kind: str) -> None:
         raise ParedownError(f"--gguf-type {kind} needs llama-quantize, which was not found. Run: {llama_cpp.GET}")
 
 
-def export_gguf(source: Source, file: Path, kind: str, work: Path, hardware: Hardware) -> dict[str, Any]:
+def export_gguf(source: Source, file: Path, kind: str, work: Path, hardware: Hardware, name: str) -> dict[str, Any]:
     """`source` is in transformers' own layout. Returns what was done and found, with its `notes`."""
     usual = "bf16" if source.dtype == torch.bfloat16 else "f16"
     kind, notes = usual if kind == "auto" else kind, _losses(source)
     exact = file if kind in _PLAIN else work / "exact.gguf"
     convert = [sys.executable, Path(__file__).with_name("convert.py"), llama_cpp.converter(), _pre_tokenizer(source)]
-    convert += [_as_expected(source, work / "source"), "--model-name", source.name, "--outtype"]
+    convert += [_as_expected(source, work / "source"), f"--model-name={name}", "--outtype"]
     llama_cpp.run(*convert, kind if kind in _PLAIN else usual, "--outfile", exact)
     eyes = file.with_name(f"mmproj-{file.name}") if source.task.talks else None
     if eyes:
@@ -79,16 +84,13 @@ def export_gguf(source: Source, file: Path, kind: str, work: Path, hardware: Har
         if fallen := re.search(r"(\d+) of (\d+) tensor\(s\) required fallback", printed):
             notes.append(f"{fallen[1]} of {fallen[2]} tensors have rows that do not fit {kind}, and took larger types.")
         found |= {"quantized": _compare(source, file, _GARBLED, hardware)} if found["verified"] else {}
-    file.with_name("Modelfile").write_text(modelfile(source, file.name, eyes and eyes.name), encoding="utf-8")
+    file.with_name("Modelfile").write_text(modelfile(source, file.name, eyes.name if eyes else None), encoding="utf-8")
     return found | {"notes": notes}
 
 
 def _losses(source: Source) -> list[str]:
-    config = source.structure.part().own_config
     notes = ["GGUF keeps Janus's understanding only: llama.cpp cannot draw."] * source.task.draws
     notes += ["The mmproj file was only loaded. What it makes of an image is unverified."] * source.task.talks
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
-        notes.append(f"llama.cpp has no dynamic rope, so the file is right only up to {source.context:,} tokens.")
     return notes
 
 
@@ -97,7 +99,7 @@ def _as_expected(source: Source, folder: Path) -> Path:
     folder.mkdir()
     assert source.folder
     for origin in source.folder.iterdir():
-        if origin.name not in ("config.json", "README.md"):
+        if origin.name not in ("config.json", "tokenizer_config.json", "README.md") and origin.suffix != ".py":
             (folder / origin.name).symlink_to(origin.resolve())
     config = json.loads((source.folder / "config.json").read_bytes()) | {
         "architectures": [source.structure.kind.__name__]
@@ -105,7 +107,16 @@ def _as_expected(source: Source, folder: Path) -> Path:
     if config["model_type"] == "glm":  # there it ignores rope_theta and max_position_embeddings
         config["seq_length"] = source.context
         config["rope_ratio"] = source.structure.config.rope_parameters["rope_theta"] / 10_000
-    (folder / "config.json").write_text(json.dumps(config))
+    if config["model_type"] == "gpt2":
+        config["n_ctx"] = source.context
+    settings = source.folder / "tokenizer_config.json"
+    reading = json.loads(settings.read_bytes()) if settings.is_file() else {}
+    if not (folder / "tokenizer.model").exists() and (pieces := as_sentencepiece(source.tokenizer)):
+        (folder / "tokenizer.model").write_bytes(pieces)
+        reading["add_prefix_space"] = source.tokenizer.tokenize("a")[0].startswith("\u2581")
+    for name, content in (("config.json", config), ("tokenizer_config.json", reading)):
+        content.pop("auto_map", None)  # the converter would run such code
+        (folder / name).write_text(json.dumps(content))
     return folder
 
 
@@ -147,7 +158,7 @@ def _compare(source: Source, file: Path, most: float, hardware: Hardware, eyes: 
                 rows.append((prompt, best["id"], best["logprob"]))
                 prompt = [*prompt, best["id"]]
     gaps, same = [], []
-    with source.placed(hardware, source.task.talks or not hardware.is_cpu) as model:
+    with source.placed(hardware, source.task.talks) as model:
         for part in (rows[at : at + _WRITTEN] for at in range(0, len(rows), _WRITTEN)):
             ids, last = torch.tensor([part[-1][0]], device=hardware.device), torch.arange(-_WRITTEN, 0)
             predicted = log_probabilities(model(input_ids=ids, logits_to_keep=last).logits[0])

@@ -85,6 +85,8 @@ def _decoder(source: Source, model: Any) -> Graph:
     """It takes and gives the keys and values of each layer. A chat model that sees reads embeddings."""
     structure, talks, tower = source.structure, source.task.talks, source.structure.tower
     decoder, head = model.get_submodule(tower.root) if talks else model.base_model, source.task.head(model)
+    for module in decoder.modules():  # no graph can hold its choice of frequencies. Within the context, there is none
+        vars(module).update({"rope_type": "default"} if getattr(module, "rope_type", None) == "dynamic" else {})
     heads = "kv_heads" if "kv_heads" in structure.family.dims else "heads"
     shapes = [structure.block_shape(tower, number) for number in range(structure.depth(tower))]
 

@@ -22,7 +22,7 @@ def modelfile(source: Source, file: str, eyes: str | None) -> str:
 def _template(source: Source) -> str:
     encoder = source.encoder(source.context)
     encoder = encoder.dialogues[False] if source.task.talks else encoder  # type: ignore[attr-defined]
-    start = source.tokenizer.decode(encoder.start)  # which llama.cpp adds itself
+    start = source.tokenizer.decode(encoder.start) * (len(encoder.start) == 1)  # which llama.cpp adds, but not GLM's
 
     def pieces(*roles: str) -> list[str]:
         text = encoder.render(tuple((role, _MARK) for role in roles), answer_next=True).removeprefix(start)

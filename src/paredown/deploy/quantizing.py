@@ -48,7 +48,9 @@ def pack_four_bits(source: Source, rounds: Rounds, writer: Writer) -> Saved:
     from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 
     group, layers = _group(source), _layers(source, "w4a16")
-    for tensors, rounded in _by_group(source, rounds(layers, partial(to_four_bits, group=group))):
+    for tensors, rounded in _by_group(
+        source, rounds(layers, partial(to_four_bits, group=group, sparse=bool(source.sparsity)))
+    ):
         for name, each in rounded.items():
             assert each.scales is not None
             scales, dense = each.scales.cpu().repeat_interleave(group, 1), tensors.pop(f"{name}.weight")
@@ -92,13 +94,11 @@ def quantize_on_loading(source: Source, kind: str, folder: Path, batch: Batch, h
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     save_companions(source, folder)
-    saved = Source(folder)
-    reloaded = saved.structure.kind.from_pretrained(folder, **given)
-    with torch.autocast(hardware.device.type, source.dtype, enabled=source.dtype != torch.float32):
-        before, after = (source.task.features(each, batch).float() for each in (model, reloaded))
-    if not (after - before).norm() <= 1e-3 * before.norm():
+    before, model = source.task.features(model, batch).float(), None
+    model = source.structure.kind.from_pretrained(folder, **given)
+    if not (source.task.features(model, batch) - before).norm() <= 1e-3 * before.norm():
         raise ParedownError("The quantized model gives other outputs after a reload, so it was not delivered.")
-    return Saved(saved, reloaded)
+    return Saved(Source(folder), model)
 
 
 def _by_group(

@@ -31,8 +31,8 @@ class Rounded:
 Method = Callable[[Tensor, Tensor | None], Rounded]  # of a weight in its stored precision, and its inputs' Gram matrix
 
 
-def to_four_bits(weight: Tensor, gram: Tensor | None, group: int) -> Rounded:
-    """Symmetric. Without a Gram matrix, it is the libraries' plain rounding."""
+def to_four_bits(weight: Tensor, gram: Tensor | None, group: int, sparse: bool = False) -> Rounded:
+    """Symmetric. If it is `sparse`, zeros stay. Without a Gram matrix, it is the libraries' plain rounding."""
     groups = weight.float().unflatten(1, (-1, group))
 
     def stored(scales: Tensor) -> Tensor:
@@ -49,9 +49,12 @@ def to_four_bits(weight: Tensor, gram: Tensor | None, group: int) -> Rounded:
         error = nearest(groups, tried).sub_(groups).square_().mul_(energy).sum(2, keepdim=True)
         scales, least = torch.where(error < least, tried, scales), torch.minimum(error, least)
     steps, order = scales[..., 0].T.contiguous(), gram.diagonal().argsort(descending=True)
-    return Rounded(
-        settle(weight, gram, _RIDGE, order, lambda at, rows, _: nearest(rows[0], steps[at // group])), steps.T
-    )
+
+    def decide(column: int, rows: Tensor, _: Tensor) -> Tensor:
+        final = nearest(rows[0], steps[column // group])
+        return final * (weight[:, column] != 0) if sparse else final
+
+    return Rounded(settle(weight, gram, _RIDGE, order, decide), steps.T)
 
 
 def to_sparse(weight: Tensor, gram: Tensor | None, sparsity: str | float) -> Rounded:
@@ -102,7 +105,7 @@ def round_blocks(
             prefix, found = tower.prefix(number), {}
             own = [name.removeprefix(prefix) for name in layers if name.startswith(prefix)]
             for names, gram in _grams(block, number, own, streams):
-                modules = [block.get_submodule(name) for name in names]
+                modules: list[Any] = [block.get_submodule(name) for name in names]
                 stored = source.read(f"{prefix}{name}.weight" for name in names).values()
                 parts = [w if isinstance(m, nn.Linear) else w.T for m, w in zip(modules, stored, strict=True)]
                 for name, module, part in zip(names, modules, parts, strict=True):

@@ -44,7 +44,11 @@ def _to_onnx(graph: Graph, file: Path, fused: bool) -> Callable[[Tensors], Tenso
     from transformers.exporters import OnnxConfig, OnnxExporter
 
     config = OnnxConfig(ort_fusions="cpu" if fused else None, **_settings(graph))
-    OnnxExporter.save_program(OnnxExporter().export_program(graph.module, dict(graph.examples[0]), config)[0], file)
+    program = OnnxExporter().export_program(graph.module, dict(graph.examples[0]), config)[0]
+    for node in program.graph.all_nodes():  # stack traces, with this machine's paths
+        node.metadata_props.clear()
+    OnnxExporter.save_program(program, file)
+    del program
     onnxruntime.set_default_logger_severity(4)
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
@@ -58,9 +62,11 @@ def _to_onnx(graph: Graph, file: Path, fused: bool) -> Callable[[Tensors], Tenso
 def _to_pt2(graph: Graph, file: Path) -> Callable[[Tensors], Tensors]:
     from transformers.exporters import DynamoConfig, DynamoExporter
 
-    program = DynamoExporter().export_program(graph.module, dict(graph.examples[0]), DynamoConfig(**_settings(graph)))[
-        0
-    ]
+    config = DynamoConfig(**_settings(graph))
+    program = DynamoExporter().export_program(graph.module, dict(graph.examples[0]), config)[0]
+    for part in (each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
+        for node in part.graph.nodes:
+            node.meta.pop("stack_trace", None)
     torch.export.save(program, file)
     del program
     module = torch.export.load(file).module()

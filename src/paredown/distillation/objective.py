@@ -33,7 +33,7 @@ class Learning(Objective):
         self.student, self.structure = student, source.structure
         self.task: Any = source.task
         self.learning_rate, self.decay = learning_rate, options.weight_decay
-        self.name, self.new, self.sparse = "cross_entropy", source.new, bool(source.sparsity) and not source.fresh
+        self.name, self.new, self.sparse = "cross_entropy", source.new, bool(source.sparsity)
         self.sight: Sight | None = None  # of its frozen vision tower
         # With small batches, a pretrained model recovers far faster with little momentum.
         self.momentum = min(0.9, max(0.4, 1 - 0.6 * math.sqrt(1024 / int(options.batch_tokens or 1024))))

@@ -165,6 +165,12 @@ class JobOptions(DataOptions, ServingOptions):
         return getattr(self, "to", None) or getattr(self, "quantize", None)
 
     @property
+    def alignment(self) -> int:
+        """What its formats want all widths to be multiples of."""
+        blocks = (256 if "_k" in self.gguf_type else 32) * (self.export == "gguf" and self.gguf_type[0] == "q")
+        return getattr(self, "align", None) or max(blocks, {"w4a16": 128, "nf4": 64}.get(self.quantization or "", 1))
+
+    @property
     def compensates(self) -> bool:
         """Single weights are rounded or zeroed, and the others make up for that."""
         rounds = self.quantization == "w4a16" or getattr(self, "sparsity", None)
@@ -256,11 +262,8 @@ class PruneOptions(JobOptions, ShapeOptions):
     quantize: Quantization | None = None
     """Quantize the result at the end. The shape is chosen to suit that."""
 
-    @property
-    def alignment(self) -> int:
-        """What the formats that follow want all widths to be multiples of."""
-        blocks = 256 * (self.export == "gguf" and "_k" in self.gguf_type)
-        return max(blocks, {"w4a16": 128, "nf4": 64}.get(self.quantize or "", 1))
+    align: Number = None
+    """Keep widths at multiples of this, as far as the original's are. None: what --quantize and --export want."""
 
     @property
     def repair(self) -> bool:

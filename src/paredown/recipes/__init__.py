@@ -91,6 +91,7 @@ def read_recipe(
         )
     defaults, overrides = _keywords(shared) | {"data": content.get("data")}, _keywords(options)
     overrides |= {"data": data} if data else {}
+    serving = {key: part.pop(key) for part in (defaults, overrides) for key in _SERVING if key in part}
     steps = []
     for number, entry in enumerate(listed, 1):
         try:
@@ -101,25 +102,25 @@ def read_recipe(
         raise ParedownError(f"No step of {file.name} has the option {unused[0]!r}.")
     if not any(isinstance(step.options, JobOptions) for step in steps):
         raise ParedownError(f"{file.name} makes no model. Add a step that does, or use `paredown eval` or `export`.")
-    return Recipe(model, os.fspath(output), _served_last(steps))
+    return Recipe(model, os.fspath(output), _served_last(steps, serving))
 
 
-def _served_last(steps: list[Step]) -> list[Step]:
-    """Only the last model is exported and uploaded. An export step becomes an option of the step that makes it."""
+def _served_last(steps: list[Step], shared: dict[str, Any]) -> list[Step]:
+    """An export step becomes an option of the step that makes the last model. Earlier pruning suits its formats."""
     last = max(number for number, step in enumerate(steps) if isinstance(step.options, JobOptions))
-    exports = [(number, step.options) for number, step in enumerate(steps) if isinstance(step.options, ExportOptions)]
-    if len(exports) > 1 or any(number < last for number, _ in exports):
-        raise ParedownError("A recipe has one export step at most, after the last step that makes a model.")
-    asked = {name: getattr(each, name) for _, each in exports for name in given(each, _SERVING)}
-    final = asked | ({"export": exports[0][1].to} if exports else {})
-
-    def served(number: int, step: Step) -> Step:
-        if not isinstance(step.options, JobOptions):
-            return step
-        values = asdict(step.options) | (final if number == last else dict.fromkeys(_SERVING))
-        return replace(step, options=build(type(step.options), values))
-
-    return [served(number, step) for number, step in enumerate(steps) if step.command != "export"]
+    exports = [step.options for step in steps[last:] if isinstance(step.options, ExportOptions)]
+    if len(exports) > 1 or any(step.command == "export" or given(step.options, _SERVING) for step in steps[:last]):
+        raise ParedownError("A recipe exports and uploads once, after the last step that makes a model.")
+    asked = {name: getattr(each, name) for each in exports for name in given(each, _SERVING)}
+    asked |= {"export": exports[0].to} if exports else {}
+    final: Any = build(type(steps[last].options), asdict(steps[last].options) | asked | shared)
+    earlier = [
+        replace(step, options=replace(step.options, align=step.options.align or final.alignment))
+        if isinstance(step.options, PruneOptions) and final.alignment > 1
+        else step
+        for step in steps[:last]
+    ]
+    return [*earlier, replace(steps[last], options=final), *(s for s in steps[last + 1 :] if s.command != "export")]
 
 
 def read_settings(pairs: Sequence[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import metadata_load
 
 from paredown.report.summary import summary
-from paredown.report.verdict import warnings
+from paredown.report.verdict import exported, warnings
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
@@ -26,14 +26,15 @@ def model_card(record: dict[str, Any], source_folder: Path | None) -> str:
     table = [header, ["---", *["---:"] * (len(header) - 1)], *(r if len(r) > 1 else [f"**{r[0]}**"] for r in rows)]
     loader = "`paredown.load` alone" if not record["models"][-1]["stock"] else "plain `from_pretrained`"
     loader = "`safetensors.torch.load_model`, into its own class" if record["models"][-1].get("module") else loader
+    loader = f"a runtime for {record['export']['format']}" if record["command"] == "export" else loader
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
         f"# A smaller {_escape(record['source']['name'])}\n",
         f"Made from {_escape(base)} with `paredown {record['command']}`. The licence of that model applies.",
-        f"It loads with {loader}. The figures are from held-out data; `report.html` has more.\n",
+        f"It loads with {loader}. Any figures of quality are from held-out data.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "",
-        *(f"{_escape(remark)}\n" for remark in (*warnings(record), *record["notes"])),
+        *(f"{_escape(remark)}\n" for remark in (*warnings(record), *exported(record), *record["notes"])),
         "To repeat the run:\n",
         *(f"    {line}" for line in record["repeat"].splitlines()),
     ]

@@ -61,7 +61,7 @@ def warnings(record: dict[str, Any]) -> list[str]:
     found = [record["failure"]] if "failure" in record else []
     if record["command"] == "eval":
         found += [f"{model['name']}: {each}" for model in others for each in _worse(first, model, "the first model")]
-    elif worse := list(_worse(first, others[-1], "the original")):
+    elif worse := [each for model in others[-1:] for each in _worse(first, model, "the original")]:
         found += [*worse[:-1], f"{worse[-1]} Train for longer, or keep more of the model."]
     for model in others if record["command"] == "eval" else others[-1:]:
         for kind, speed in model.get("speed", {}).items():
