@@ -116,7 +116,7 @@ def test_a_tree_of_choices_gives_each_its_own_likelihood(family, tokenizer):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.jsonl", '{"Question": "q", "choices": ["2", "1"], "label": 1}'),
+        ("a.jsonl", '{"Question": "q ", "choices": ["2", "1"], "label": 1.0}'),
         ("a.jsonl", '{"question": "q", "choices": {"text": ["2", "1"], "label": ["1", "2"]}, "answerKey": "2"}'),
         ("a.jsonl", '{"question": "q", "options": ["2", "1"], "answer": "B"}'),
         ("a.csv", "question;A;B;C;answer\nq;2;1;;B"),

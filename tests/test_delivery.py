@@ -76,9 +76,9 @@ def test_a_folder_that_is_taken_during_the_run_is_not_replaced(prune, tmp_path, 
     def take_it(*args):
         (tmp_path / "out").mkdir(exist_ok=True)
         (tmp_path / "out" / "theirs").touch()
-        return []
+        return {}
 
-    monkeypatch.setattr("paredown.commands.measuring.sample_answers", take_it)
+    monkeypatch.setattr("paredown.commands.measuring.built_in", take_it)
     monkeypatch.setattr("paredown.commands.record.render_page", str)
     with pytest.raises(ParedownError, match="already exists"):
         prune(keep="75%")

@@ -232,7 +232,7 @@ def test_the_bundled_recipe_has_a_plan_that_fits_at_the_real_shape(gigabytes, ad
     config = published_config(4096, {"image_size": 384}, codes, max_position_embeddings=16384, **text)
     (folder / "config.json").write_text(json.dumps(config))
     gpu = Hardware(torch.device("meta"), torch.bfloat16, pass_tokens=8192)
-    monkeypatch.setattr("paredown.commands.brief.choose_hardware", lambda *_: gpu)
+    monkeypatch.setattr("paredown.commands.work.choose_hardware", lambda *_: gpu)
     monkeypatch.setattr(Hardware, "memory", lambda _: gigabytes * 10**9)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Ram", (), {"total": 6e10, "available": 5e10}))
     pruning, distilling = recipes.read_recipe(

@@ -141,7 +141,7 @@ def test_the_command_line_overrides_a_recipe(source, data, here, capsys):
     ],
 )
 def test_a_mistake_in_any_step_is_found_before_the_first_runs(source, data, here, later, message, monkeypatch):
-    monkeypatch.delattr("paredown.commands.job.Job.run")
+    monkeypatch.delattr("paredown.commands.work.Work.run")
     with pytest.raises(ParedownError, match=message):
         paredown.run(
             recipe_file(here, [{"prune": {"num_hidden_layers": 2}}, later], data=str(data)), model=source, output="out"

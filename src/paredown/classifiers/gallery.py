@@ -42,7 +42,7 @@ def first_filters(model: nn.Module) -> list[str]:
 
 
 def _strip(images: Tensor, side: int) -> str:
-    strip = Image.new("RGB", ((side + 2) * len(images) - 2, side), "grey")
+    strip = Image.new("RGB", ((side + 2) * len(images) - 2, side), "white")
     for number, image in enumerate(map(to_image, images)):
         how = Image.Resampling.NEAREST if image.height <= side else Image.Resampling.LANCZOS
         strip.paste(image.resize((side, side), how), ((side + 2) * number, 0))

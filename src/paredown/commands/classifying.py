@@ -251,7 +251,7 @@ class ClassifierJob(Work):
             "loss": loss,
             "learning_rate": course.options.learning_rate,
             "images": history.counts.get("images", 0),
-            "history": asdict(thinned) | {"stride": stride},
+            "history": asdict(thinned) | {"stride": stride, "made": len(history.losses)},
         }
         self.record["notes"] += history.notes()
         self.settled |= {"batch_size": course.batch} | ({"warmup_steps": schedule.warm_up} if self.limit else {})

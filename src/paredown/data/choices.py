@@ -40,7 +40,8 @@ def read_choices(source: str) -> list[Question]:
 
 def _question(cells: dict[str, Any], where: str) -> Question:
     text, label = (next((cells[name] for name in names if name in cells), None) for names in (_QUESTIONS, _LABELS))
-    if text is None or label is None or (listed := _choices(cells)) is None:
+    label = int(label) if isinstance(label, float) and label.is_integer() else label  # as pandas saves a 1
+    if not str(text or "").strip() or label is None or (listed := _choices(cells)) is None:
         raise ParedownError(
             f"{where} is no multiple-choice question. It needs the columns question, choices (or A, B, ...) and label, "
             f"and has: {', '.join(map(repr, list(cells)[:20])) or 'none'}."
@@ -59,7 +60,7 @@ def _question(cells: dict[str, Any], where: str) -> Question:
             f"{where} needs two choices or more, none of them empty, and a label that is one's number from 0, its "
             f"letter or its text. It has {len(choices)}, and the label {label!r:.40}."
         )
-    return Question(to_text(text, where), choices, place)
+    return Question(to_text(text, where).strip(), choices, place)
 
 
 def _cells(row: Any) -> dict[str, Any]:

@@ -76,8 +76,8 @@ def _tradeoff(record: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _curves(history: dict[str, Any]) -> dict[str, Any] | None:
-    """The student's loss, and each of a generator's. An entry of the history may be the mean of `stride` steps."""
-    steps, stride = history["losses"], history.get("stride", 1)
+    """The student's loss, and each of a generator's. An entry of the history may be the mean of several steps."""
+    steps, made = history["losses"], history.get("made", len(history["losses"]))
     if not steps:
         return None
     names = dict.fromkeys(name for step in steps for name in step)
@@ -85,21 +85,22 @@ def _curves(history: dict[str, Any]) -> dict[str, Any] | None:
     own = [sum(loss for name, loss in step.items() if name not in generators) for step in steps]
     tenth = max(1, len(steps) // 10)
     return {
-        "student": _plot(own, stride, history["validation"]),
-        "generator": {name: _plot([step[name] for step in steps], stride, []) for name in generators},
+        "student": _plot(own, made, history["validation"]),
+        "generator": {name: _plot([step[name] for step in steps], made, []) for name in generators},
         "terms": {
             n: [sum(step.get(n, 0) for step in end) / tenth for end in (steps[:tenth], steps[-tenth:])] for n in names
         },
     }
 
 
-def _plot(losses: list[float], stride: int, dots: list[Any]) -> dict[str, Any]:
+def _plot(losses: list[float], steps: int, dots: list[Any]) -> dict[str, Any]:
     """Points in percent of the plot, whose loss axis includes zero."""
     size = max(min(3, len(losses) // 4), len(losses) // _CURVE_POINTS, 1)
     groups = {start: losses[start : start + size] for start in range(0, len(losses), size)}
+    stride = steps / len(losses)
     line = [((start + (len(group) + 1) / 2) * stride, sum(group) / len(group)) for start, group in groups.items()]
     values = [0, *(loss for _, loss in (*line, *dots))]
-    bottom, top, steps = 1.05 * min(values), 1.05 * max(values) + 1e-9, len(losses) * stride
+    bottom, top = 1.05 * min(values), 1.05 * max(values) + 1e-9
 
     def place(points: list[Any]) -> list[tuple[float, float]]:
         return [(round(100 * step / steps, 2), round(100 * (top - loss) / (top - bottom), 2)) for step, loss in points]
