@@ -91,7 +91,7 @@ class Writer:
         saved.name, wrong = "the saved model", []
         for group in saved.structure.groups():
             wrong += [name for name, tensor in saved.read(group).items() if checksum(tensor) != self.checksums[name]]
-        if not saved.is_stock:
+        if saved.quantization or not saved.is_stock:
             model = saved.model
         else:
             loader = saved.task.loader or saved.structure.kind

@@ -1,12 +1,13 @@
 """A model as the user names it: a hub name, a folder, or one that is already loaded."""
 
 import copy
+import io
 import json
 import os
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -340,8 +341,10 @@ class Source:
         require_packages(self.name, QUANTIZERS[str(self.quantization)], "accelerate")
         if unpacked and self.quantization == "w4a16":
             placement["quantization_config"] = import_module("transformers").CompressedTensorsConfig(dequantize=True)
-        with explained(self.name), warnings.catch_warnings(action="ignore"):  # that two such configs are merged
-            model = self.structure.kind.from_pretrained(self._with_weights(), **placement)
+        folder = self._with_weights()
+        # It would warn that two such configs are merged, and compressed-tensors would draw bars of its own.
+        with explained(self.name), warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            model = self.structure.kind.from_pretrained(folder, **placement)
         if self.quantization == "nf4" and isinstance(dtype := placement.get("dtype"), torch.dtype):  # it was ignored
             for parameter in (each for each in model.parameters() if type(each) is torch.nn.Parameter):
                 parameter.data = parameter.data.to(dtype)
