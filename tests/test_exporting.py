@@ -279,7 +279,7 @@ def hub(monkeypatch):
         def repo_exists(self, name):
             return name in self.existing
 
-        def repo_info(self, name):
+        def model_info(self, name):
             return SimpleNamespace(private=self.existing[name], siblings=[SimpleNamespace(rfilename="config.json")])
 
         def create_repo(self, name, private, exist_ok):

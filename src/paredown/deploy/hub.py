@@ -17,7 +17,7 @@ def check_repository(options: ServingOptions) -> None:
     try:
         owner = api.whoami()["name"]
         name = name if "/" in name else f"{owner}/{name}"
-        found = api.repo_info(name) if api.repo_exists(name) else None
+        found = api.model_info(name) if api.repo_exists(name) else None
     except Exception as error:  # the hub's clients share no base class of errors
         raise ParedownError(
             f"--push-to-hub cannot reach the hub as you: {first_line(error)}. Run: hf auth login"
