@@ -187,3 +187,9 @@ def test_mistakes_are_named_before_any_work(source, tmp_path, monkeypatch):
     monkeypatch.setattr("paredown.errors.find_spec", lambda name: None if name == "bitsandbytes" else name)
     with pytest.raises(ParedownError, match=r"Run: pip install bitsandbytes$"):
         paredown.compress(source, keep=0.5, quantize="nf4")
+
+
+def test_quantizing_leaves_image_splitting_as_it_is(tmp_path):
+    source = chats.save("smolvlm", tmp_path / "in", processor=chats.make_processor("smolvlm", splits=True))
+    paredown.quantize(source, to="int8", output=tmp_path / "out", speed="off", **chats.QUICK)
+    assert Source(tmp_path / "out").processor.image_processor.do_image_splitting

@@ -22,7 +22,7 @@ from paredown.errors import ParedownError
 from paredown.evaluation.drawings import DEFAULT_JUDGE, Judge
 from paredown.evaluation.talks import drawn_of, questions
 from paredown.hardware import Hardware
-from paredown.options import DataOptions, DistillOptions, JobOptions
+from paredown.options import DataOptions, DistillOptions, JobOptions, QuantizeOptions
 from paredown.progress import Advance
 from paredown.shelf import Shelf
 from paredown.tasks.sight import Sight, Views
@@ -46,7 +46,8 @@ def tiled(sources: Sequence[Source], options: DataOptions, hardware: Hardware, n
     known = [each for each in splits if each is not None]
     if not known and options.image_splitting == "on" and sources[-1].task.talks:
         raise ParedownError(f"--image-splitting does not apply to {sources[-1].name}, which sees each image whole.")
-    wanted = {"on": True, "off": False, "auto": known[-1:] == [True] and not hardware.is_cpu}[options.image_splitting]
+    affordable = not hardware.is_cpu or isinstance(options, QuantizeOptions)  # which must change nothing else
+    wanted = {"on": True, "off": False, "auto": known[-1:] == [True] and affordable}[options.image_splitting]
     if known and known[-1] != wanted:
         notes.append(f"Image splitting was turned {'on' if wanted else 'off'}, also in any processor that is saved.")
     return [

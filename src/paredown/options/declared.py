@@ -105,7 +105,7 @@ class DataOptions(OutputOptions):
     caption_prompt: Annotated[str, arg(metavar="TEXT")] = "Write a short caption."
     """For a chat model that sees: the question to which a caption is the answer."""
     image_splitting: Switch = "auto"
-    """Let SmolVLM cut each image into tiles. auto: as its processor says, but off on a CPU."""
+    """Let SmolVLM cut each image into tiles. auto: as its processor says, but off on a CPU, unless it is quantized."""
     draw_share: Share = None
     """For Janus: the share of samples in which it draws. 0 keeps seeing alone, and 100% drawing. None: half."""
     guidance: float = GUIDANCE

@@ -62,7 +62,8 @@ def warnings(record: dict[str, Any]) -> list[str]:
     if record["command"] == "eval":
         found += [f"{model['name']}: {each}" for model in others for each in _worse(first, model, "the first model")]
     elif worse := [each for model in others[-1:] for each in _worse(first, model, "the original")]:
-        found += [*worse[:-1], f"{worse[-1]} Train for longer, or keep more of the model."]
+        advice = "Try more bits." if record["command"] == "quantize" else "Train for longer, or keep more of the model."
+        found += [*worse[:-1], f"{worse[-1]} {advice}"]
     for model in others if record["command"] == "eval" else others[-1:]:
         for kind, speed in model.get("speed", {}).items():
             was, title = first["speed"][kind], f"{model['name']} is smaller but slower: {SPEEDS[kind]}"
