@@ -72,4 +72,4 @@ class Course:
             return _FRESH_RATE if self.student.norms else _FRESH_RATE / 2
         sizes = sorted(weight.square().mean().sqrt().item() for weight in self.student.matrices.values())
         caution = min(1, batch / self.teacher.classes)  # whatever a batch does not show may be forgotten
-        return float(f"{_RATE_PER_WEIGHT * caution**0.75 * sizes[len(sizes) // 2]:.2g}")
+        return float(f"{_RATE_PER_WEIGHT * caution * sizes[len(sizes) // 2]:.2g}")
