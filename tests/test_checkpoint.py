@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import paredown
 from paredown import ParedownError
 from paredown.checkpoint.saving import Writer
-from paredown.checkpoint.saving import _copy_companions as copy_companions
+from paredown.checkpoint.saving import copy_companions as copy_companions
 from paredown.checkpoint.source import Source
 from paredown.taps import Site, tap
 
@@ -132,7 +132,7 @@ def test_saving_notices_files_that_differ_from_the_model(source, tmp_path, monke
         tensors = {name: 2 * t for name, t in load_file(tmp_path / "model.safetensors").items()}
         save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
 
-    monkeypatch.setattr("paredown.checkpoint.saving._copy_companions", damage)
+    monkeypatch.setattr("paredown.checkpoint.saving.copy_companions", damage)
     with pytest.raises(ParedownError, match="differs after a reload"):
         save(AutoModelForCausalLM.from_pretrained(source), Source(source), tmp_path)
 

@@ -108,6 +108,7 @@ def soak(model: Any, seconds: float, hardware: Hardware, advance: Advance) -> di
     shape = _SOAK_ROWS[hardware.is_cpu], min(_SOAK_TOKENS, hardware.context // 2)
     generator, rounds, failures = torch.Generator().manual_seed(0), list[tuple[float, int]](), list[str]()
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+    release_memory(_ALL)  # or a leak would first fill what earlier work has freed
     end = time.monotonic() + seconds
 
     def check(logits: Tensor) -> None:
