@@ -103,6 +103,11 @@ class Structure:
         frozen = list(filter(self.family.is_frozen, self.names()))
         return [[name] for name in self.names() if not self.family.is_frozen(name)] + [frozen] * bool(frozen) + blocks
 
+    @property
+    def matrices(self) -> list[str]:
+        """The weights of the linear layers in all blocks."""
+        return [name for name, weight in self.weights.items() if weight.tower and len(weight.axes) == 2]
+
     def largest_group(self) -> int:
         """Its parameters."""
         return max(sum(math.prod(self.tensor_shape(name)) for name in group) for group in self.groups())

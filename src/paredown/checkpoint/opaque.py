@@ -4,7 +4,6 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +36,6 @@ def load_opaque(kind: Any, config: Any, folder: Path, name: str) -> Any:
     require_matching(name, kind, "missing", missing)
     require_matching(name, kind, "unexpected", found["unexpected_keys"])
     return model
-
-
-def check_timm(name: str) -> None:
-    if find_spec("timm") is None:
-        raise ParedownError(
-            f"{name} is a timm model, which needs a package that is not installed. Run: pip install timm"
-        )
 
 
 def timm_processor(config: Any) -> Any:

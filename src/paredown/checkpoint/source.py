@@ -16,17 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from paredown.assembly import assemble, fill, outline, skeleton
 from paredown.checkpoint.chatting import for_drawing, live_model, name_tokens
 from paredown.checkpoint.delivery import RECORD
+from paredown.checkpoint.fetching import download_weights, fetch
 from paredown.checkpoint.layouts import LAYOUTS, Layout
 from paredown.checkpoint.processors import read_processor, split_processor
-from paredown.checkpoint.weights import ENTRIES, Read, Weights, explained, false_tie, weight_files
+from paredown.checkpoint.weights import Read, Weights, explained, false_tie, weight_files
 from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
 from paredown.data.samples import Encoder, digest
@@ -91,7 +89,7 @@ class Source:
         self.layout: Layout | None = None  # for a checkpoint that is not in a native class
         if self.given_model is None:
             self.location = os.fspath(model)
-            config, self.layout = read_config(_fetch(self.location, ("config.json",)) / "config.json", self.location)
+            config, self.layout = read_config(fetch(self.location, ("config.json",)) / "config.json", self.location)
         elif is_transformers(model):
             self.location, config = model.name_or_path, model.config
         else:
@@ -211,7 +209,7 @@ class Source:
     def folder(self) -> Path | None:
         """Where its tokenizer, licence and card are. A model that was built in memory has none."""
         try:
-            return _fetch(self.location, (*TOKENIZER_FILES, *OTHER_FILES, "README.md")) if self.location else None
+            return fetch(self.location, (*TOKENIZER_FILES, *OTHER_FILES, "README.md")) if self.location else None
         except ParedownError:
             if self.given_model is None:
                 raise
@@ -274,10 +272,10 @@ class Source:
             return weight_files(self._with_weights())
 
     def _with_weights(self) -> Path:
-        folder = _fetch(self.location, ("config.json",))
+        folder = fetch(self.location, ("config.json",))
         if not Path(self.location).expanduser().is_dir():
             with explained(self.name):
-                _download_weights(self.location, folder)
+                download_weights(self.location, folder)
         return folder
 
     @cached_property
@@ -395,7 +393,7 @@ def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
         if layout := LAYOUTS.get(published.get("model_type")):
             return layout.config(published), layout
         if "pretrained_cfg" in published:
-            _opaque().check_timm(location)
+            require_packages(f"{location} is a timm model, which", "timm")
             published["model_type"] = "timm_wrapper"
         if published.get("model_type") == "paredown_module":
             raise ParedownError(
@@ -455,35 +453,3 @@ def _segmenter_checkpoint(location: str | os.PathLike[str]) -> Path | None:
     path = Path(location).expanduser()
     file = path / "checkpoint.pth" if path.is_dir() else path
     return file if file.suffix == ".pth" and file.is_file() and file.with_name("variant.yml").is_file() else None
-
-
-def _download_weights(repository: str, snapshot: Path) -> None:
-    """One format only, and from the revision of the config."""
-    for entry in ENTRIES:
-        with suppress(EntryNotFoundError):
-            hf_hub_download(repository, entry, revision=snapshot.name)
-            break
-    for file in weight_files(snapshot):
-        hf_hub_download(repository, file.name, revision=snapshot.name)
-
-
-class _NoBar(tqdm):
-    """The small files need no progress bar."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
-
-
-def _fetch(location: str, patterns: tuple[str, ...]) -> Path:
-    path = Path(location).expanduser()
-    if location and path.is_dir():
-        return path
-    if not location or path.exists() or path.is_absolute() or location.startswith("."):
-        raise ParedownError(f"The model {location} is not a folder. Give the folder with config.json, or a hub name.")
-    try:
-        return Path(snapshot_download(location, allow_patterns=list(patterns), tqdm_class=_NoBar))
-    except Exception as error:  # the hub's clients share no base class of errors
-        raise ParedownError(
-            f"The model {location} is no folder here, and the hub did not supply it: {first_line(error)}. "
-            "Check the name; a private or gated model needs `hf auth login`."
-        ) from error

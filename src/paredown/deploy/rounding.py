@@ -80,7 +80,7 @@ def to_sparse(weight: Tensor, gram: Tensor | None, sparsity: str | float) -> Rou
 
 def matrices(structure: Structure) -> list[str]:
     """The linear layers in all blocks."""
-    return [name.removesuffix(".weight") for name, w in structure.weights.items() if w.tower and len(w.axes) == 2]
+    return [name.removesuffix(".weight") for name in structure.matrices]
 
 
 @torch.no_grad()

@@ -52,8 +52,8 @@ class Learning(Objective):
     def phases(self) -> list[Phase]:
         trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
         optimizer = partial(adamw, decay=self.decay, momentum=self.momentum, scales=list(map(self.rate_scale, trained)))
-        weights = (self.structure.weights.get(name.removeprefix("student.")) for name in trained)
-        sparse = {place for place, w in enumerate(weights) if self.sparse and w and w.tower and len(w.axes) == 2}
+        zeroed = {f"student.{name}" for name in self.structure.matrices if self.sparse}
+        sparse = {place for place, name in enumerate(trained) if name in zeroed}
         return [Phase("student", list(trained.values()), self.learning_rate, optimizer, sparse=sparse)]
 
     def rate_scale(self, name: str) -> float:

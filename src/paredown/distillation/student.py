@@ -112,10 +112,7 @@ def finished_tensors(source: Source, model: Any) -> Iterator[dict[str, Tensor]]:
 
 def _matrices(source: Source) -> list[str]:
     """The pretrained ones in its blocks."""
-    weights = source.structure.weights
-    return [
-        name for name, weight in weights.items() if weight.tower and len(weight.axes) == 2 and name not in source.new
-    ]
+    return [name for name in source.structure.matrices if name not in source.new]
 
 
 def _add_adapters(model: Any, matrices: list[str], rank: int, seed: int) -> None:

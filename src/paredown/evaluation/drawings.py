@@ -1,7 +1,6 @@
 """FID, CLIP score and diversity of drawings, in the embeddings of a CLIP or SigLIP."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from paredown.checkpoint.source import Source
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, require_packages
 from paredown.hardware import Hardware
 from paredown.tasks.retrieval import Retrieval
 
@@ -21,8 +20,7 @@ class Judge:
     """Creating one makes every check that needs no weights."""
 
     def __init__(self, name: str) -> None:
-        if find_spec("torchmetrics") is None:
-            raise ParedownError("Scoring drawings needs a package that is not installed. Run: pip install torchmetrics")
+        require_packages("Scoring drawings", "torchmetrics")
         self.source = Source(name)
         if not isinstance(self.source.task, Retrieval):
             raise ParedownError(f"--feature-model {self.source.name} does not embed images and texts. Give a CLIP.")

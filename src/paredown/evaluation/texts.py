@@ -6,10 +6,9 @@ import shutil
 import statistics
 import unicodedata
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
-from paredown.errors import ParedownError
+from paredown.errors import require_packages
 
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(
@@ -20,8 +19,7 @@ _PLAIN = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": 
 
 
 def check_caption_metrics() -> None:
-    if find_spec("pycocoevalcap") is None:
-        raise ParedownError("Scoring captions needs a package that is not installed. Run: pip install pycocoevalcap")
+    require_packages("Scoring captions", "pycocoevalcap")
 
 
 def caption_scores(written: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:

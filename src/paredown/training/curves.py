@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
-from paredown.errors import ParedownError
+from paredown.errors import require_packages
 from paredown.progress import Advance
 from paredown.training.fit import History
 
 
 def check_tensorboard() -> None:
-    if find_spec("tensorboard") is None:
-        raise ParedownError("--tensorboard needs a package that is not installed. Run: pip install tensorboard")
+    require_packages("--tensorboard", "tensorboard")
 
 
 @contextmanager
