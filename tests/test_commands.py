@@ -183,9 +183,11 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize(
-    ("features", "dtype"), [({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)]
+    ("feature", "allowed", "dtype"),
+    [("avx2", True, torch.float32), ("avx512_bf16", True, torch.bfloat16), ("avx512_bf16", False, torch.float32)],
 )
-def test_bf16_is_used_only_where_the_cpu_has_it(features, dtype, monkeypatch):
-    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: features)
+def test_bf16_is_used_only_where_the_cpu_has_it(feature, allowed, dtype, monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {feature: True})
+    monkeypatch.setattr("paredown.hardware._onednn_has_bf16", lambda: allowed)
     monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: True)
     assert choose_hardware("cpu").dtype == dtype

@@ -12,6 +12,7 @@ import paredown
 from paredown import ParedownError, recipes
 from paredown.checkpoint.source import Source
 from paredown.cli import main
+from paredown.recipes.files import bundled
 
 INTERNLM, GLM = "internlm2.5-1.8b-10-layers", "glm-4-9b-half"
 SMALL = QUICK | {"own_tokens": None, "calibration_tokens": 2000, "steps": 8}
@@ -87,7 +88,7 @@ def test_glm_learns_the_token_that_ends_its_answers_though_its_template_omits_it
 @pytest.mark.parametrize(("name", "layout"), [(INTERNLM, "internlm2"), (GLM, "chatglm")])
 def test_the_bundled_plans_are_legal_at_the_real_shapes(name, layout, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(layouts.PUBLISHED[layout]))
-    options = yaml.safe_load(recipes.bundled()[name].read_text())["steps"][0]["prune"]
+    options = yaml.safe_load(bundled()[name].read_text())["steps"][0]["prune"]
     found = paredown.inspect(tmp_path, **options)
     if layout == "internlm2":
         assert [shape["parameters"] for shape in found["candidates"]] == [1_008_248_832]
@@ -108,7 +109,7 @@ def test_recipes_are_listed_and_copied_but_never_over_a_file(here, capsys):
         "progressive",
     ]
     main(["run", GLM, "--copy"])
-    assert (here / f"{GLM}.yaml").read_bytes() == recipes.bundled()[GLM].read_bytes()
+    assert (here / f"{GLM}.yaml").read_bytes() == bundled()[GLM].read_bytes()
     with pytest.raises(SystemExit):
         main(["run", GLM, "--copy"])
 

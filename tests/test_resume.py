@@ -147,7 +147,7 @@ def test_only_the_same_run_is_resumed_and_nothing_is_lost_by_asking(source, data
     ]:
         with pytest.raises(ParedownError, match=message):
             paredown.compress(model, **options | change)
-    with FileLock(next(tmp_path.glob("out.work/*/progress")) / "lock"), pytest.raises(ParedownError, match="going on"):
+    with FileLock(tmp_path / "out.work" / "paredown.lock"), pytest.raises(ParedownError, match="Another run"):
         paredown.compress(source, **options)
     (tmp_path / "moved").mkdir()
     moved = shutil.copy(data, tmp_path / "moved")

@@ -7,13 +7,15 @@ torch is imported on the first call, so that importing paredown costs nothing.
 
 from __future__ import annotations
 
-import logging
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paredown.errors import ParedownError
+from paredown.faults import explained_faults
 from paredown.options import (
     CompressOptions,
     DataOptions,
@@ -27,7 +29,6 @@ from paredown.options import (
     StudentOptions,
     build,
 )
-from paredown.recipes import read_recipe
 
 if TYPE_CHECKING:
     from paredown.checkpoint.source import Result, Source
@@ -44,9 +45,6 @@ class _Readers(NamedTuple):
 
 
 _OWN = _Readers()
-# transformers imports torchao wherever that is installed, and torchao then lists the GPU kernels that it cannot load.
-logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
-logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
 
 
 def compress(model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any) -> Result:
@@ -97,9 +95,9 @@ def export(model: Any, *, tokenizer: Any = None, processor: Any = None, **option
     paredown.export("small", to="gguf", gguf_type="q8_0", output="small.gguf")["export"]["verified"]
     """
     readers, checked = _readers(options, tokenizer, processor), build(ExportOptions, options)
-    from paredown.commands.export import export
-
     with _running():
+        from paredown.commands.export import export
+
         return export(_source(model, readers), checked)
 
 
@@ -110,11 +108,13 @@ def run(
 
     result = paredown.run("glm-4-9b-half", data="chats.jsonl", output="glm-small")
     """
+    from paredown.recipes import read_recipe
+
     readers = _Readers(options.pop("tokenizer", None), options.pop("processor", None))
     checked = read_recipe(recipe, model, data, output, options)
-    from paredown.commands.run import run
-
     with _running():
+        from paredown.commands.run import run
+
         return run(checked, _source(checked.model, readers))
 
 
@@ -123,9 +123,10 @@ def load(model: str | PathLike[str], *, dtype: Any = None, device: Any = None) -
 
     model = paredown.load("small", dtype=torch.float32)
     """
-    from paredown.checkpoint.source import load
+    with _running():
+        from paredown.checkpoint.source import load
 
-    return load(_source(model), dtype, device)
+        return load(_source(model), dtype, device)
 
 
 def evaluate(*models: Any, tokenizer: Any = None, processor: Any = None, **options: Any) -> dict[str, Any]:
@@ -134,10 +135,10 @@ def evaluate(*models: Any, tokenizer: Any = None, processor: Any = None, **optio
     paredown.evaluate("large", "small", data="test.txt")["models"][1]["perplexity"]
     """
     readers, checked = _readers(options, tokenizer, processor), build(DataOptions, options)
-    from paredown.commands.evaluate import evaluate
-
     listed = [model for given in models for model in (given if isinstance(given, list | tuple) else [given])]
     with _running():
+        from paredown.commands.evaluate import evaluate
+
         return evaluate(_sources(listed, readers), checked)
 
 
@@ -147,9 +148,9 @@ def inspect(model: Any, **options: Any) -> dict[str, Any]:
     paredown.inspect("HuggingFaceTB/SmolLM2-135M-Instruct", keep="75%")["candidates"]
     """
     checked = build(InspectOptions, options)
-    from paredown.commands.inspect import inspect
-
     with _running():
+        from paredown.commands.inspect import inspect
+
         return inspect(_source(model), checked)
 
 
@@ -167,10 +168,10 @@ def generate(
     answer = paredown.generate("small", "Why is the sky blue?", stream=print)  # `stream` gets each piece as it comes
     """
     checked = build(GenerateOptions, options)
-    from paredown.commands.generate import generate
-
     pieces = []
     with _running():
+        from paredown.commands.generate import generate
+
         for piece in generate(_source(model, _Readers(tokenizer, processor)), prompt, checked):
             pieces.append(piece)
             if stream:
@@ -179,11 +180,11 @@ def generate(
 
 
 def _run_job(command: str, original: Any, student: Any, readers: _Readers, options: JobOptions) -> Result:
-    from paredown.checkpoint.pairs import fresh_student, is_bare
-    from paredown.checkpoint.students import BUILT_IN, is_built_in, untrained
-    from paredown.commands.jobs import job_for
-
     with _running():
+        from paredown.checkpoint.pairs import fresh_student, is_bare
+        from paredown.checkpoint.students import BUILT_IN, is_built_in, untrained
+        from paredown.commands.jobs import job_for
+
         if command == "finetune" and is_built_in(original) and original in BUILT_IN:
             return job_for(command, untrained(original, options.seed), None, options).run()
         if is_bare(student):
@@ -229,7 +230,7 @@ def _source(model: Any, readers: _Readers = _OWN, first: Source | None = None) -
 
 @contextmanager
 def _running() -> Iterator[None]:
-    from torch import OutOfMemoryError
+    _import_libraries()
     from transformers.utils.logging import set_tqdm_hook
 
     from paredown.tuning import tuned
@@ -237,11 +238,25 @@ def _running() -> Iterator[None]:
     # transformers draws a bar for every load and save, which would bury ours. Downloads keep theirs.
     before = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
     try:
-        with tuned():
+        with explained_faults(), tuned():
             yield
-    except OutOfMemoryError as error:
-        explained = ParedownError("The device ran out of memory. Free it, or plan for less with --max-memory.")
-        explained.__notes__ = getattr(error, "__notes__", [])
-        raise explained from error
     finally:
         set_tqdm_hook(before)
+
+
+@cache
+def _import_libraries() -> None:
+    """The garbage collector would spend a third of that time on going over their new objects again and again."""
+    import logging
+
+    # transformers imports torchao wherever that is installed, and torchao then lists the kernels that it cannot load.
+    logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        for module in ("transformers.modeling_utils", "paredown.checkpoint.source"):
+            import_module(module)
+    finally:
+        if collects:
+            gc.enable()

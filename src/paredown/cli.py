@@ -1,7 +1,14 @@
-"""The command line: parses flags, calls the Python function of the same name, and prints its result."""
+"""The command line: parses flags, calls the Python function of the same name, and prints its result.
 
+What --help does not need is imported where it is used.
+"""
+
+import atexit
+import gc
 import io
 import json as jsonlib
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -10,7 +17,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.conf import FlagCreatePairsOff, arg
 
-from paredown import api, recipes
+from paredown import api
 from paredown.errors import ParedownError, printable
 from paredown.options import (
     CompressOptions,
@@ -25,7 +32,6 @@ from paredown.options import (
     RecipeOptions,
     StudentOptions,
 )
-from paredown.report.terminal import show_export, show_inspection, show_results
 from paredown.version import __version__
 
 Model = Annotated[str, arg(metavar="MODEL", help="A hub name or a folder.")]
@@ -68,6 +74,8 @@ def quantize(model: Model, /, options: Flags[QuantizeOptions], json: Json = Fals
 
 def export(model: Model, /, options: Flags[ExportOptions], json: Json = False) -> None:
     """Write a model as GGUF, ONNX or a torch.export program, and check it in its real runtime."""
+    from paredown.report.terminal import show_export
+
     _show(api.export(model, **asdict(options)), show_export, json)
 
 
@@ -85,12 +93,16 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure models side by side, each against the first."""
+    from paredown.report.terminal import show_results
+
     _show(record := api.evaluate(*models, **asdict(options)), show_results, json)
     _exit_on_failure(record)
 
 
 def inspect(model: Model, /, options: Flags[InspectOptions], json: Json = False) -> None:
     """Show a model's structure and sizes, and the shapes that meet a size. Reads no weights."""
+    from paredown.report.terminal import show_inspection
+
     _show(api.inspect(model, **asdict(options)), show_inspection, json)
 
 
@@ -107,14 +119,16 @@ def run(
     json: Json = False,
 ) -> None:
     """Run a recipe: a list of commands, all checked before the first one runs."""
+    from paredown.recipes import files, read_settings
+
     if options.list:
-        print("\n".join(f"{name:<28}{text}" for name, text in recipes.descriptions().items()))
+        print("\n".join(f"{name:<28}{text}" for name, text in files.descriptions().items()))
     elif recipe is None:
         raise ParedownError("No recipe was given. Name a file, or one of those that `paredown run --list` shows.")
     elif options.copy:
-        print(printable(f"Copied to {recipes.copy(recipe, options.output)}."))
+        print(printable(f"Copied to {files.copy(recipe, options.output)}."))
     else:
-        settings = recipes.read_settings(options.set) | {
+        settings = read_settings(options.set) | {
             name: True for name in ("overwrite", "quiet", "resume") if getattr(options, name)
         }
         given = {"model": options.model, "data": options.data, "output": options.output}
@@ -123,6 +137,8 @@ def run(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:
+        _own_process()
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
@@ -140,9 +156,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ParedownError as error:
         _exit(error, str(error), status=2)
     except OSError as error:
-        _exit(error, str(error), status=1)
+        _exit(error, f"{error.filename}: {error.strerror}." if error.filename else error.strerror or str(error), 1)
     except KeyboardInterrupt as error:
         _exit(error, "Interrupted.", status=130)
+
+
+def _own_process() -> None:
+    atexit.register(gc.freeze)  # Python's last collection would take most of a second
+    if "WORLD_SIZE" not in os.environ:  # a process that waits for its team could not act on it
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a job tidies up, and says what it has kept
 
 
 def _job(verb: Callable[..., Any], model: str, options: JobOptions, json: bool, **others: str) -> None:
@@ -153,6 +175,7 @@ def _job(verb: Callable[..., Any], model: str, options: JobOptions, json: bool, 
 
 def _finish(result: Any, output: str, json: bool) -> None:
     from paredown.processes import join_team
+    from paredown.report.terminal import show_results
 
     if not join_team().is_chief:
         return

@@ -3,6 +3,9 @@
 import re
 from importlib.util import find_spec
 
+# The hub's tokens; whatever follows Bearer; and in an address, the user's password and a signed query.
+_SECRETS = re.compile(r"\bhf_\w{20,}|(?<=Bearer )[^\s'\"]+|(?<=://)[^/\s]+(?=@)|(?<=\w\?)\w[\w-]*=\S+")
+
 
 class ParedownError(ValueError):
     """A problem that the user can fix. Its message names the value, the cause and the fix."""
@@ -10,8 +13,14 @@ class ParedownError(ValueError):
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = _SECRETS.sub("...", str(error)[:2000]).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def shareable(error: BaseException) -> str:
+    """For a record, which may be published: without this machine's folders, and without any value that it quotes."""
+    unquoted = re.sub(r"""(?<![\w'"])b?(['"]).*?(\1(?!\w)|$)""", "...", first_line(error))
+    return re.sub(r"(?<![\w.])(?:[A-Z]:|~)?(?:[/\\]+[^/\\:,;]+)+[/\\]", "", unquoted)
 
 
 def require_packages(purpose: str, *packages: str) -> None:

@@ -4,11 +4,11 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from paredown.errors import ParedownError
+from paredown.machine import ram
 from paredown.processes import ALONE, Team
 
 
@@ -39,7 +39,7 @@ class Hardware:
 
     def memory(self) -> int:
         """Bytes that the device has for this process."""
-        total = psutil.virtual_memory().total // self.team.local_size
+        total = ram() // self.team.local_size
         if self.device.type == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory
         return min(total, self.most_memory or total)
@@ -89,5 +89,11 @@ def _has_bf16(device: torch.device) -> bool:
     """torch accepts bf16 everywhere, but without these instructions it is emulated and slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    features = torch.cpu.get_capabilities() if device.type == "cpu" and torch.backends.mkldnn.is_available() else {}
+    # oneDNN, which does the products, may also be held to older instructions than the CPU has.
+    usable = device.type == "cpu" and torch.backends.mkldnn.is_available() and _onednn_has_bf16()
+    features = torch.cpu.get_capabilities() if usable else {}
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _onednn_has_bf16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

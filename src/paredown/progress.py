@@ -26,8 +26,9 @@ class Progress:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.seconds: dict[str, float] = {}  # of finished stages
 
-    def say(self, message: str) -> None:
-        self.console.print(printable(message))
+    def say(self, message: str | None) -> None:
+        if message:
+            self.console.print(printable(message))
 
     @contextmanager
     def stage(self, title: str, total: float, part_of: str = "") -> Iterator[Advance]:

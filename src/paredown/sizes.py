@@ -1,6 +1,7 @@
 """Sizes, counts, durations and layer lists, as users type and read them."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
@@ -54,12 +55,12 @@ def parse_count(value: str | float, flag: str) -> int:
 
 
 def parse_lengths(value: str | int) -> list[int]:
-    return sorted({parse_count(part, "--needle") for part in str(value).split(",")})
+    return sorted({parse_count(part, "--needle") for part in _plain(value).split(",")})
 
 
 def parse_bytes(value: str, flag: str) -> int:
     number, unit = _split(value)
-    if unit not in _BYTES or number <= 0:
+    if unit not in _BYTES or number * _BYTES[unit] < 1:
         raise ParedownError(f"{flag} {value} is not an amount of memory. Write it as 16GB or 500MB.")
     return int(number * _BYTES[unit])
 
@@ -74,7 +75,7 @@ def parse_seconds(value: str | float, flag: str) -> float:
 def parse_layers(text: str, depth: int) -> list[int]:
     """Read "0-4,19-23" as ascending layer numbers below `depth`."""
     layers: set[int] = set()
-    for piece in text.split(","):
+    for piece in _plain(text).split(","):
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", piece)
         if not match or not int(match[1]) <= int(match[2] or match[1]) < depth:
             raise ParedownError(
@@ -111,6 +112,11 @@ def format_seconds(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
+def _plain(value: str | float) -> str:
+    """Chinese and Japanese keyboards give full-width digits, commas and percent signs."""
+    return unicodedata.normalize("NFKC", str(value)).strip().lower()
+
+
 def _split(value: str | float) -> tuple[Fraction, str | None]:
-    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z%]*)\s*", str(value).lower())
+    match = re.fullmatch(r"((?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,2})?)\s*([a-z%]*)", _plain(value))
     return (Fraction(match[1]), match[2]) if match else (Fraction(0), None)

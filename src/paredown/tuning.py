@@ -1,16 +1,19 @@
 """Ways round torch's slow paths. None changes what is computed."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paredown.kernels import STRIPS, rms_norm
+from paredown.machine import core_quota
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -20,8 +23,22 @@ def tuned() -> Iterator[None]:
     """The settings that every command runs under."""
     # cuDNN's attention builds a plan for each new shape, and shapes change with every batch and every written token.
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
-    with sdpa_kernel(kernels), _reusing_memory():
+    with sdpa_kernel(kernels), _reusing_memory(), _within_quota():
         yield
+
+
+@contextmanager
+def _within_quota() -> Iterator[None]:
+    """torch starts a thread for each core of the machine, also in a container that gets the time of only a few."""
+    before, quota = torch.get_num_threads(), core_quota()
+    if quota is None or quota >= before or "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    torch.set_num_threads(quota)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

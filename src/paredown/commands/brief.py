@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from paredown.checkpoint.pairs import in_vocabulary_of, plan_between
 from paredown.checkpoint.source import Source, check_comparable
-from paredown.commands.budget import VALIDATION_TOKENS, default_eval_tokens, is_quick, is_short, stand_ins
+from paredown.commands.budgeting import VALIDATION_TOKENS, default_eval_tokens, is_quick, is_short, stand_ins
 from paredown.commands.checks import check_data, check_training, learns_labels
 from paredown.commands.inventing import built_in, placeholders
+from paredown.commands.looking import remembers
 from paredown.commands.pictures import (
     batch_size,
     check_metrics,
@@ -21,7 +22,8 @@ from paredown.commands.pictures import (
 from paredown.commands.record import public_options
 from paredown.commands.resources import fit_memory
 from paredown.commands.syllabus import Syllabus, examiner, without_choices
-from paredown.commands.talks import choose_judge, mix, readings, remembers, talk_defaults, tiled
+from paredown.commands.talk_data import mix, readings
+from paredown.commands.talks import choose_judge, talk_defaults, tiled
 from paredown.commands.trimming import kept_tokens
 from paredown.commands.work import Work
 from paredown.data.corpus import divide
@@ -41,8 +43,7 @@ from paredown.options import (
     PruneOptions,
     StudentOptions,
     TrainOptions,
-    flag,
-    given,
+    refuse,
 )
 from paredown.plan import Plan
 from paredown.processes import ALONE
@@ -73,8 +74,8 @@ class Brief(Work):
             from paredown.checkpoint.heads import with_new_head
 
             source = with_new_head(source, options)
-        if unfit := given(options, ("method", *GENERATOR_OPTIONS) if isinstance(options, StudentOptions) else ()):
-            raise ParedownError(f"{flag(unfit[0])} is for an image classifier that has no --data. Leave it out.")
+        if isinstance(options, StudentOptions):
+            refuse(options, ("method", *GENERATOR_OPTIONS), "is for an image classifier that has no --data")
         super().__init__(command, source, student, options)
         self.options = settled(_implied(options), source)
         self.record["options"] = public_options(settled(options, source))
@@ -237,8 +238,7 @@ def _implied(options: JobOptions) -> JobOptions:
     if not isinstance(options, PruneOptions) or options.method != "upop":
         return options
     if isinstance(options, CompressOptions) and options.retrain == "labels":
-        if unfit := given(options, _LOSS_OPTIONS):
-            raise ParedownError(f"After upop, {flag(unfit[0])} needs --retrain teacher.")
+        refuse(options, _LOSS_OPTIONS, "needs --retrain teacher after upop")
         options = replace(options, soft_weight=0.0, hard_weight=1.0)
     return replace(options, uneven=True)
 

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-import shutil
 import time
 import timeit
 import warnings
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from more_itertools import sliced
 
 from paredown.checkpoint.saving import Saved, save_whole
 from paredown.checkpoint.source import Source, check_comparable
@@ -21,28 +21,24 @@ from paredown.classifiers.objective import seeded
 from paredown.classifiers.shrinking import Shrinking, renumbered
 from paredown.classifiers.subject import Subject
 from paredown.classifiers.supply import COLLAPSED, Synthetic, real_examples
-from paredown.commands.budget import time_limit
+from paredown.commands.budgeting import time_limit
 from paredown.commands.checks import check_labels, check_training, learns_labels
 from paredown.commands.inventing import UNKNOWN, paint, placeholders
 from paredown.commands.measuring import Measuring
 from paredown.commands.pictures import encoder_for, evaluated_tokens, reader, validated_tokens
 from paredown.commands.record import describe_model
 from paredown.commands.resources import fit_memory
+from paredown.commands.suiting import check_suiting_whole
 from paredown.commands.syllabus import Syllabus
 from paredown.commands.work import Work
 from paredown.data.corpus import divide
 from paredown.data.samples import describe
 from paredown.errors import ParedownError
 from paredown.options import (
-    GENERATOR_OPTIONS,
-    DataOptions,
     DistillOptions,
     JobOptions,
     PruneOptions,
-    StudentOptions,
     TrainOptions,
-    flag,
-    given,
 )
 from paredown.sizes import format_count, format_seconds, parse_size
 from paredown.tasks.images import Eye
@@ -52,18 +48,6 @@ from paredown.training.fit import History, fit
 from paredown.training.placement import Placement
 from paredown.training.schedule import Schedule
 
-_SUITING = {
-    *(option.name for option in fields(DataOptions)),
-    *("eval_data", "max_memory", "batch_size", "keep", "steps", "max_time", "learning_rate", "warmup_steps"),
-    *("weight_decay", "max_grad_norm", "save_every", "resume", "tensorboard", "loss", "temperature", "jsd_beta"),
-    *("soft_weight", "hidden_weight", "hidden_loss", "export", "push_to_hub", "public"),
-}
-_WITH_DATA = {"epochs", "max_samples", "no_augment", "hard_weight"}
-_BY_METHOD = {
-    "replay": set(GENERATOR_OPTIONS) - {"latent_size"},
-    "dafl": set(GENERATOR_OPTIONS) - {"statistics_weight", "disagreement_weight"},
-    "noise": set(),
-}
 _JUDGED = 32  # images by which blocks are chosen
 _ENDING = 3.0  # seconds for saving and the report
 _ENDING_SHARE = 0.15  # of a time limit, at most. A longer evaluation exceeds the limit, and spares training
@@ -84,7 +68,7 @@ class ClassifierJob(Work):
         if self.base.sparsity:
             raise ParedownError(f"Generated images would fill in the zeros of {self.base.name}. Give --data.")
         read = reader(source, options, invents=command != "finetune")
-        self._check_options()
+        check_suiting_whole(source, options)
         self.models = {"original": source} | ({"student": self.base} if student else {})
         self.eye: Any = encoder_for(source, 0, options)
         assert isinstance(self.eye, Eye)
@@ -97,23 +81,6 @@ class ClassifierJob(Work):
             check_training(options, self.base, self.hardware, 0)
             check_labels(options, source, self.corpus)
         self.shrinking = self._shrinking(options) if isinstance(options, PruneOptions) else None
-
-    def _check_options(self) -> None:
-        options, suiting = self.options, set(_SUITING)
-        if options.data:
-            suiting |= _WITH_DATA
-        elif isinstance(options, StudentOptions):
-            suiting |= {"method", *_BY_METHOD[options.method]}
-        if unfit := given(options, [option.name for option in fields(options) if option.name not in suiting]):
-            if unfit[0] in _WITH_DATA:
-                reason = "needs --data"
-            elif isinstance(options, StudentOptions) and unfit[0] in ("method", *GENERATOR_OPTIONS):
-                reason = (
-                    "is for a run without --data" if options.data else f"does not go with --method {options.method}"
-                )
-            else:
-                reason = f"does not apply to {self.source.name}, which is taught as a whole"
-            raise ParedownError(f"{flag(unfit[0])} {reason}. Leave it out.")
 
     def _shrinking(self, options: PruneOptions) -> Shrinking:
         if options.keep is None:
@@ -178,7 +145,7 @@ class ClassifierJob(Work):
         )
         schedule = Schedule(**self.journal.once("schedule", lambda: asdict(self._schedule(course))))
         shots, size = self.corpus.validation, course.options.batch_size or 1
-        validation = [real_examples(shots[at : at + size], device) for at in range(0, len(shots), size)]
+        validation = [real_examples(some, device) for some in sliced(shots, size)]
         with (
             self.progress.stage("Distilling" if isinstance(options, DistillOptions) else "Training", 1.0) as advance,
             watching(options.tensorboard, advance) as watch,
@@ -186,13 +153,9 @@ class ClassifierJob(Work):
         ):
             objective = course.objective(self.corpus.first_pass, schedule)
             needed = 2 * (sum(tensor.nbytes for tensor in objective.stores().values()) + 5 * self.base.size)
-            saves = options.save_every if self.delivery.output and needed < shutil.disk_usage(folder.parent).free else 0
-            if self.delivery.output and saves == 0 != options.save_every:
-                self.progress.say("  The disk has no room for checkpoints, so an interrupted training starts over.")
-            checkpoints, placement = (
-                Checkpoints(self.journal.folder / "checkpoints", saves),
-                Placement(device, torch.float32),
-            )
+            every = options.save_every if self._saves(needed) else 0
+            checkpoints = Checkpoints(self.journal.folder / "checkpoints", every)
+            placement = Placement(device, torch.float32)
             history = fit(objective, updates, [validation] * bool(shots), schedule, placement, checkpoints, watch)
             if not history.validation and history.kept_step < max(1, len(history.losses)):
                 raise ParedownError(f"Training failed: {history.stopped}. Try a lower --learning-rate.")
@@ -242,7 +205,7 @@ class ClassifierJob(Work):
 
     def _note(self, history: History, course: Course, loss: str, schedule: Schedule) -> None:
         stride = math.ceil(len(history.losses) / _MOST_POINTS) or 1
-        groups = (history.losses[at : at + stride] for at in range(0, len(history.losses), stride))
+        groups = sliced(history.losses, stride)
         losses = [
             {name: round(sum(step[name] for step in group) / len(group), 5) for name in group[0]} for group in groups
         ]
@@ -254,8 +217,9 @@ class ClassifierJob(Work):
             "history": asdict(thinned) | {"stride": stride, "made": len(history.losses)},
         }
         self.record["notes"] += history.notes()
-        self.settled |= {"batch_size": course.batch} | ({"warmup_steps": schedule.warm_up} if self.limit else {})
-        self.settled |= {"epochs": None, "max_time": None, "steps": history.steps} if self.limit else {}
+        self.settled["batch_size"] = course.batch
+        if self.limit:
+            self._settle_time(history.steps, schedule.warm_up)
 
     def _report(self) -> None:
         record, held_out = self.record, self.corpus.held_out

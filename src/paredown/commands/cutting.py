@@ -9,7 +9,8 @@ from typing import Any
 
 from paredown.checkpoint.saving import Writer
 from paredown.commands.brief import Brief, Target
-from paredown.commands.budget import Budget, is_short
+from paredown.commands.budget import Budget
+from paredown.commands.budgeting import is_short
 from paredown.commands.searching import SearchStage
 from paredown.data.samples import Sample, describe
 from paredown.distillation.lessons import Lessons

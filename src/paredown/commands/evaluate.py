@@ -11,7 +11,8 @@ from paredown.commands.pictures import check_metrics, encoder_for, evaluated_tok
 from paredown.commands.record import describe_model, new_record, publish, repeat_command
 from paredown.commands.resources import fit_memory, no_data, writing_rows
 from paredown.commands.syllabus import Syllabus, examiner, without_choices
-from paredown.commands.talks import choose_judge, readings, tiled
+from paredown.commands.talk_data import readings
+from paredown.commands.talks import choose_judge, tiled
 from paredown.data.corpus import OWN_TEXT, spread, unique_name
 from paredown.data.samples import Sample
 from paredown.data.writing import write
@@ -27,7 +28,7 @@ from paredown.tasks.talks import Listener
 def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     if not sources:
         raise ParedownError("No model was given. Name one or more to evaluate.")
-    delivery = Delivery(options.output, options.overwrite, [*(source.location for source in sources), *options.sources])
+    delivery = Delivery(options.output, options.overwrite, [*(source.location for source in sources), *options.inputs])
     hardware, progress = choose_hardware(options.device, options.dtype), Progress(options.quiet)
     check_comparable(sources)
     record = new_record("eval", options, hardware)

@@ -1,5 +1,6 @@
 """`generate`: an answer, piece by piece, or a picture."""
 
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,35 @@ from paredown.data.samples import Encoder
 from paredown.data.scenes import Picture, picture_of
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware, choose_hardware
-from paredown.options import GenerateOptions, flag, given
+from paredown.options import GenerateOptions, refuse
+
+_ROOM = 0.8  # of the memory, for the weights
 
 
 def generate(source: Source, prompt: str, options: GenerateOptions) -> Iterator[str]:
     """For a drawing, the one piece is its file's name."""
-    hardware = choose_hardware(options.device, options.dtype)
     _check(source, prompt, options)
-    with source.placed(hardware) as model:
+    hardware, whole = _fitting(source, options)
+    with source.placed(hardware, whole) as model:
         if options.output:
             yield _draw(source, model, prompt, Path(options.output).expanduser(), options, hardware)
         else:
             yield from _answer(source, model, prompt, options, hardware)
+
+
+def _fitting(source: Source, options: GenerateOptions) -> tuple[Hardware, bool]:
+    """The hardware, and whether the model is held whole.
+
+    Where fp32 does not fit, bf16 serves on any device: a single row's products wait for the memory, not for the CPU.
+    """
+    hardware = choose_hardware(options.device, options.dtype)
+
+    def fits(hardware: Hardware) -> bool:
+        return source.structure.count() * hardware.dtype.itemsize < _ROOM * hardware.memory()
+
+    if not (fits(hardware) or options.dtype or source.quantization):
+        hardware = choose_hardware(options.device, "bfloat16")
+    return hardware, fits(hardware) or source.task.sees
 
 
 def _answer(source: Source, model: Any, prompt: str, options: GenerateOptions, hardware: Hardware) -> Iterator[str]:
@@ -58,11 +76,12 @@ def _check(source: Source, prompt: str, options: GenerateOptions) -> None:
         f"{source.name}, which does not draw": ["output"] * (not task.draws),
         f"{source.name}, which only chats": ["raw"] * task.talks,
         "a drawing": ["image", "system", "max_new_tokens"] * bool(options.output),
-        "an answer. To draw, add -o picture.png": ["guidance", "overwrite"] * (not options.output),
+        "an answer, but to a drawing (-o picture.png)": ["guidance", "overwrite"] * (not options.output),
     }
     for case, names in unfitting.items():
-        if unfit := given(options, names):
-            raise ParedownError(f"{flag(unfit[0])} does not apply to {case}.")
+        refuse(options, names, f"does not apply to {case}")
+    if options.output:
+        _check_picture_name(Path(options.output).expanduser(), options.overwrite)
 
 
 def _picture(image: str | Image.Image | None) -> Picture | None:
@@ -101,14 +120,19 @@ def _pieces(
         yield rest
 
 
-def _draw(source: Source, model: Any, prompt: str, file: Path, options: GenerateOptions, hardware: Hardware) -> str:
+def _check_picture_name(file: Path, overwrite: bool) -> None:
     if Image.registered_extensions().get(file.suffix.lower()) not in ("PNG", "JPEG", "WEBP") or file.is_dir():
-        raise ParedownError(f"-o {options.output} is not a picture's name. End it with .png, .jpg or .webp.")
-    if file.exists() and not options.overwrite:
-        raise ParedownError(f"{options.output} already exists. Choose another name, or add --overwrite.")
+        raise ParedownError(f"-o {file} is not a picture's name. End it with .png, .jpg or .webp.")
+    if file.exists() and not overwrite:
+        raise ParedownError(f"{file} already exists. Choose another name, or add --overwrite.")
+
+
+def _draw(source: Source, model: Any, prompt: str, file: Path, options: GenerateOptions, hardware: Hardware) -> str:
     file.parent.mkdir(parents=True, exist_ok=True)
     eye: Any = source.encoder(source.context)
     temperature = 1 if options.temperature is None else options.temperature
     codes = eye.task.draw(model, eye, [prompt], hardware, options.guidance, temperature, options.seed)
-    eye.task.decode(model, eye, codes)[0].save(file)
+    with tempfile.TemporaryDirectory(dir=file.parent) as work:  # a full disk must not cost the picture that is there
+        eye.task.decode(model, eye, codes)[0].save(made := Path(work, file.name))
+        made.replace(file)
     return str(options.output)

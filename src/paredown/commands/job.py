@@ -3,7 +3,6 @@
 import gc
 import itertools
 import math
-import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -15,17 +14,19 @@ from paredown.checkpoint.saving import Saved, Writer
 from paredown.checkpoint.source import Source
 from paredown.commands.announcement import Needs, announcement
 from paredown.commands.brief import Brief, Target
-from paredown.commands.budget import Budget, default_eval_tokens, is_quick, make_budget
+from paredown.commands.budget import Budget
+from paredown.commands.budgeting import default_eval_tokens, is_quick, make_budget
 from paredown.commands.cutting import CuttingStage
 from paredown.commands.inventing import invent
 from paredown.commands.journal import FOLDER, Journal
+from paredown.commands.looking import look, sights
 from paredown.commands.measuring import Measuring
 from paredown.commands.own_text import add_own, write_own
 from paredown.commands.pictures import unwritten
 from paredown.commands.record import describe_model, further_command
 from paredown.commands.resources import Pace, measure_pace
 from paredown.commands.rounding import UNPACKED, RoundingStage
-from paredown.commands.talks import check_same_images, look, sights
+from paredown.commands.talks import check_same_images
 from paredown.commands.training import TrainingStage
 from paredown.commands.trimming import trim
 from paredown.data.samples import describe, digest
@@ -118,14 +119,11 @@ class Job(Brief):
         self.needs = Needs.of(self.base, options, self.parameters, room, self.budget, self.setup)
         if not resumed:
             self.delivery.check_room(self.needs.disk)
-        saves = self.needs.disk + self.needs.checkpoints < shutil.disk_usage(self.delivery.work).free
-        self.saves = self.delivery.output is not None and self.journal.once("saves", lambda: saves)
         self.progress.say(f"{self.command} {self.base.name} on {self.hardware}" + ", resumed" * resumed)
         self.progress.say(
             announcement(self.source, options, self.parameters, room, self.budget, self.needs, self.setup)
         )
-        if self.setup and self.delivery.output and not self.saves:
-            self.progress.say("  The disk has no room for checkpoints, so an interrupted training starts over.")
+        self.saves = self._saves(self.needs.disk + self.needs.checkpoints)
 
     def _write(self) -> dict[str, Any]:
         reader = None if self.writer is self.encoder else self.encoder
@@ -221,8 +219,8 @@ class Job(Brief):
             further = "Give it more time." if self.invents or self.options.quantization else further
             notes.append(f"The loss was still falling when training ended. {further}")
         if budget.max_time:
-            self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": training.history.steps}
-            self.settled |= {"batch_tokens": budget.batch_tokens, "warmup_steps": stage.schedule.warm_up}
+            self._settle_time(training.history.steps, stage.schedule.warm_up)
+            self.settled["batch_tokens"] = budget.batch_tokens
             self.settled["eval_tokens"] = default_eval_tokens(self.options, self.hardware)
         self.settled |= {"lora": training.setup.lora} if training.setup.lora else {}
         self.settled |= {"train_embeddings": "on"} if training.setup.embeddings else {}

@@ -2,13 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from paredown.checkpoint.delivery import Delivery
 from paredown.errors import ParedownError
@@ -52,23 +49,24 @@ def deciding(options: Options) -> dict[str, Any]:
     return {flag(name): value for name, value in asdict(options).items() if name not in _FREE}
 
 
-@contextmanager
-def journal_of(delivery: Delivery, identity: dict[str, Any], resume: bool) -> Iterator[Journal]:
+def journal_of(delivery: Delivery, identity: dict[str, Any], resume: bool) -> Journal:
     """A new one; or, to `resume`, that of the latest unfinished run with this identity, whose folder is taken over."""
     identity = json.loads(json.dumps(identity))
-    earlier = _find(delivery, identity) if resume else None
-    folder = (earlier or delivery.work) / FOLDER
-    folder.mkdir(exist_ok=True)
-    try:
-        lock = FileLock(folder / "lock").acquire(timeout=0)
-    except Timeout:
-        raise ParedownError(f"The run in {folder.parent} is still going on. Stop it before resuming it.") from None
-    with lock:
-        if earlier:
-            delivery.adopt(earlier)
-        journal = Journal(folder)
-        journal.once("identity", lambda: {"version": VERSION, "identity": identity})
-        yield journal
+    if earlier := _find(delivery, identity) if resume else None:
+        delivery.adopt(earlier)
+    (folder := delivery.work / FOLDER).mkdir(exist_ok=True)
+    journal = Journal(folder)
+    journal.once("identity", lambda: {"version": VERSION, "identity": identity})
+    return journal
+
+
+def reminder(delivery: Delivery) -> str | None:
+    """Of what earlier runs have left beside the output, which may be large, or worth going on with."""
+    if not (left := [work for work in delivery.leftovers if work != delivery.work]):
+        return None
+    resumable = any((work / FOLDER).is_dir() for work in left)
+    advice = "Its command with --resume goes on from there; or delete it." if resumable else "It can be deleted."
+    return f"An earlier run has left unfinished work in {left[0].parent}. {advice}"
 
 
 def _find(delivery: Delivery, identity: dict[str, Any]) -> Path | None:

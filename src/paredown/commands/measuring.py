@@ -10,7 +10,7 @@ from paredown.commands.pictures import encoder_for
 from paredown.commands.resources import Room
 from paredown.commands.syllabus import Syllabus, examiner
 from paredown.data.samples import Rolling, Sample
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ParedownError, first_line, shareable
 from paredown.evaluation import cost
 from paredown.evaluation.answers import NO_BLEU, built_in, can_score_overlap, reply_scores
 from paredown.evaluation.choices import choice_scores
@@ -88,7 +88,8 @@ class Measuring:
                 with self.progress.stage(f"  {title}", total, "Evaluating") as advance:
                     yield advance
             except (ParedownError, RuntimeError, MemoryError) as error:
-                failed = f"For {entry['name']}, {title} failed: {first_line(error)}."
+                failed = f"For {entry['name']}, {title} failed: {shareable(error)}."
+                self.progress.say(f"  {title} failed: {first_line(error)}.")
                 self.record["failure"] = f"{self.record.get('failure', '')} {failed}".strip()
 
         for name, questions in syllabus.questions.items():

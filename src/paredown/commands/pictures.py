@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 from paredown.checkpoint.processors import same_pixels
 from paredown.checkpoint.source import Source
-from paredown.commands.talks import instruct, read_talks
+from paredown.commands.suiting import check_suiting
+from paredown.commands.talk_data import read_talks
+from paredown.commands.talks import instruct
 from paredown.data.image_files import read_classes, read_scenes
 from paredown.data.reading import Reading, read
 from paredown.data.samples import Encoder
@@ -16,15 +18,9 @@ from paredown.evaluation.talks import questions
 from paredown.evaluation.texts import check_caption_metrics
 from paredown.hardware import Hardware
 from paredown.options import (
-    DRAW_OPTIONS,
-    IMAGE_OPTIONS,
-    LANGUAGE_OPTIONS,
-    TALK_OPTIONS,
-    TEXT_OPTIONS,
     DataOptions,
     DistillOptions,
     JobOptions,
-    flag,
     given,
 )
 from paredown.tasks.images import Eye, Shot
@@ -44,22 +40,7 @@ _HIDDEN_WEIGHT = 16.0
 def reader(source: Source, options: DataOptions, invents: bool = False) -> Callable[..., Reading]:
     """Reads a source of data as this model needs it, once the options are known to suit the model."""
     task = source.task
-    also = ("easiest", "cache", "vocab_size") * task.talks + ("prompts",) * task.draws
-    unfitting = {
-        "reads no images": [
-            name for name in IMAGE_OPTIONS if not (task.sees or (task.generates and name == "eval_samples"))
-        ],
-        "is no language model": LANGUAGE_OPTIONS * (not task.generates),
-        "reads images": [name for name in TEXT_OPTIONS if task.sees and name not in also],
-        "is no chat model that sees": TALK_OPTIONS * (not task.talks),
-        "is a chat model": ("classes", "class_prompt", "no_augment") * task.talks,
-        "does not draw": DRAW_OPTIONS * (not task.draws),
-    }
-    for kind, names in unfitting.items():
-        if unfit := given(options, names):
-            raise ParedownError(f"{flag(unfit[0])} does not apply to {source.name}, which {kind}. Leave it out.")
-    if options.multi_scale and not isinstance(task, Segmentation):
-        raise ParedownError(f"--multi-scale is for segmentation, which {source.name} does not do. Leave it out.")
+    check_suiting(source, options)
     if not task.sees:
         return partial(read, column=options.column)
     if source.guessed_pixels and given(options, ("data", "eval_data")):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from paredown.data.writing import most_rows
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware
 from paredown.losses import chunks
+from paredown.machine import free_ram
 from paredown.pruning.method import SURVEYED_TALK
 from paredown.sizes import format_bytes
 from paredown.tasks.sight import Views, remembered
@@ -110,8 +110,7 @@ def fit_memory(
             f"This needs about {format_bytes(needed)} of memory, and the device ({hardware}) has "
             f"{format_bytes(total)}. Use a larger device."
         )
-    ram = psutil.virtual_memory().available
-    shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.4 * ram
+    shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.4 * free_ram()
     free = min(total, torch.cuda.mem_get_info(hardware.device)[0]) if hardware.device.type == "cuda" else 0
     # Block by block, each written token maps every file. That is cheap if they are cached and need no conversion.
     mapped = hardware.is_cpu and source.dtype == hardware.dtype and source.size + needed < 0.8 * total

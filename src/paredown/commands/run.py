@@ -1,7 +1,7 @@
 """`run`: checks all of a recipe's steps, and then runs them in turn."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from paredown.checkpoint.source import Result, Source
 from paredown.commands.brief import settled
 from paredown.commands.evaluate import evaluate
 from paredown.commands.jobs import job_for
-from paredown.commands.journal import FOLDER, Journal, deciding, journal_of
+from paredown.commands.journal import FOLDER, Journal, deciding, journal_of, reminder
 from paredown.commands.pictures import reader
 from paredown.commands.syllabus import Syllabus, without_choices
 from paredown.commands.work import Work
@@ -29,7 +29,7 @@ def run(recipe: Recipe, original: Source) -> Result:
     """Each step's model waits in DIR.work, and the last one becomes DIR."""
     last = max(number for number, step in enumerate(recipe.steps, 1) if isinstance(step.options, JobOptions))
     final, team = replace(recipe.steps[last - 1].options, output=recipe.output), join_team()
-    inputs = [name for step in recipe.steps for name in step.options.sources]
+    inputs = [name for step in recipe.steps for name in (*step.options.inputs, step.teacher or "")]
     delivery = Delivery(recipe.output, final.overwrite, [original.location, *inputs], team)
     _check(recipe, original)
     current, journal = original, Journal()
@@ -41,10 +41,11 @@ def run(recipe: Recipe, original: Source) -> Result:
             record["models"][0]["name"] = f"before {record['command']}"
         record["repeat"] = "\n".join(each["repeat"] for each in (*records, record) if each["command"] != "eval")
 
-    with delivery, ExitStack() as stack:
+    with delivery:
         if team.is_chief:
             resumes = any(getattr(step.options, "resume", False) for step in recipe.steps)
-            journal = stack.enter_context(journal_of(delivery, _identity(recipe, original), resumes))
+            journal = journal_of(delivery, _identity(recipe, original), resumes)
+            Progress(final.quiet).say(reminder(delivery))
         delivery.follow()
         steps = _sharing_a_cache(recipe.steps, original, delivery.work / FOLDER / "cache")
         for number, step in enumerate(steps, 1):

@@ -23,7 +23,7 @@ from paredown.sizes import parse_lengths
 # By whether it is a CPU.
 _REPLIES, _NEEDLE_WORK = {True: 16, False: 256}, {True: 1.5e11, False: 3e14}  # the latter: tokens times parameters
 _FEW_DEPTHS, _DEPTHS = (0.1, 0.5, 0.9), (0.0, 0.25, 0.5, 0.75, 1.0)
-_BRIEF, _LONG = 96, 256  # tokens of an answer
+_GLIMPSE, _BRIEF, _LONG = 24, 96, 256  # tokens of an answer
 
 
 @dataclass
@@ -48,17 +48,23 @@ class Syllabus:
         speed = options.speed == "on" or (options.speed == "auto" and (time != "none" or source.task.sees))
         if not source.task.generates:
             return cls(speed)
-        job = isinstance(options, JobOptions)
-        usual = writes and time == "enough" and bool(options.output)
-        quiz = options.languages == "on" or (options.languages == "auto" and usual)
-        shown = _BRIEF if usual or quiz else 24 * (writes and job and time != "none")
-        replies = (
-            _REPLIES[hardware.is_cpu] * (usual or (writes and not job)) if options.replies is None else options.replies
+        job, cpu = isinstance(options, JobOptions), hardware.is_cpu
+        full = writes and time == "enough" and bool(options.output)  # a report is written, and there is time for it
+        quiz = options.languages == "on" or (options.languages == "auto" and full)
+        if full or quiz:
+            shown = options.reply_tokens or _BRIEF
+        else:
+            shown = (options.reply_tokens or _GLIMPSE) * (writes and job and time != "none")
+        replies = _REPLIES[cpu] * (full or (writes and not job))
+        syllabus = cls(
+            speed=speed,
+            shown=shown,
+            quiz=quiz,
+            replies=replies if options.replies is None else options.replies,
+            reply_tokens=options.reply_tokens or (_BRIEF if job else _LONG),
+            lengths=_lengths(source, options, hardware, full),
+            depths=_FEW_DEPTHS if options.needle == "auto" and cpu else _DEPTHS,
         )
-        depths = _FEW_DEPTHS if options.needle == "auto" and hardware.is_cpu else _DEPTHS
-        syllabus = cls(speed, options.reply_tokens or shown if shown else 0, quiz, replies)
-        syllabus.lengths, syllabus.depths = _lengths(source, options, hardware, usual), depths
-        syllabus.reply_tokens = options.reply_tokens or (_BRIEF if job else _LONG)
         syllabus._read_tasks(options)
         return syllabus
 

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from paredown.checkpoint.source import Source
-from paredown.commands.budget import Budget, own_share
+from paredown.commands.budget import Budget
+from paredown.commands.budgeting import own_share
 from paredown.commands.journal import Journal
 from paredown.data.corpus import Corpus
 from paredown.data.samples import count_tokens

@@ -1,6 +1,5 @@
 """What all commands that make a model share: stages that a resumed run skips, and the delivery of the last one."""
 
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -14,11 +13,11 @@ from paredown.checkpoint.saving import Saved
 from paredown.checkpoint.source import Result, Source, unwrapped
 from paredown.checkpoint.students import following
 from paredown.commands.export import check_export, export_to
-from paredown.commands.journal import Journal, deciding, journal_of
+from paredown.commands.journal import Journal, deciding, journal_of, reminder
 from paredown.commands.record import new_record, publish, repeat_command
 from paredown.deploy.hub import check_repository, push
 from paredown.deploy.quantizing import check_quantizable
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ParedownError, first_line, shareable
 from paredown.hardware import choose_hardware
 from paredown.options import JobOptions, TrainOptions, given
 from paredown.processes import join_team
@@ -38,7 +37,7 @@ class Work:
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
         self.command, self.source, self.student, self.team = command, source, student, join_team()
         self.asked = self.options = options  # as given, and with all defaults
-        inputs = [source.location, self.base.location, *options.sources]
+        inputs = [source.location, self.base.location, *options.inputs]
         self.delivery = Delivery(options.output, options.overwrite, inputs, self.team)
         hardware = choose_hardware(options.device, options.dtype, self.team)
         limits = [parse_bytes(options.max_memory, "--max-memory")] if options.max_memory else []
@@ -73,11 +72,12 @@ class Work:
 
     def run(self, complete: Callable[[dict[str, Any]], None] | None = None) -> Result:
         """`complete` may add to the record before it is written."""
-        with self.delivery, ExitStack() as stack:
+        with self.delivery:
             self.source.read([])  # downloads and checks the weights
             self.base.read([])
             if self.team.is_chief and isinstance(self.options, TrainOptions):
-                self.journal = stack.enter_context(journal_of(self.delivery, self._identity(), self.options.resume))
+                self.journal = journal_of(self.delivery, self._identity(), self.options.resume)
+            self.progress.say(reminder(self.delivery))
             try:
                 self.started = time.monotonic()  # a slow download must not shorten training
                 with self.lasting, self.stack:
@@ -142,16 +142,24 @@ class Work:
         self.models[stage] = self.saved.source
         self.delivery.finished.append(folder)
 
+    def _saves(self, needed: int) -> bool:
+        """Whether training writes checkpoints, which it does if they would be kept and the disk has so many bytes."""
+        saves = self.delivery.output is not None and self.journal.once("saves", lambda: needed < self.delivery.free())
+        if self.delivery.output and not saves and getattr(self.options, "save_every", 0) != 0:
+            self.progress.say("  The disk has no room for checkpoints, so an interrupted training starts over.")
+        return saves
+
+    def _settle_time(self, steps: int, warm_up: int) -> None:
+        """What a time limit has come to."""
+        self.settled |= dict.fromkeys(("tokens", "epochs", "max_time")) | {"steps": steps, "warmup_steps": warm_up}
+
     @contextmanager
     def _measuring(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the model is verified, and too costly to lose over a measurement
-            self.record["notes"].append(f"Evaluation failed, so figures are missing: {self._public(error)}.")
-
-    def _public(self, error: Exception) -> str:
-        """The record may be shared, and so must not name this machine's folders."""
-        return re.sub(r"(?<![\w.])(?:[A-Z]:)?(?:[/\\][^/\\\s'\"]+)+[/\\]", "", first_line(error))
+            self.record["notes"].append(f"Evaluation failed, so figures are missing: {shareable(error)}.")
+            self.progress.say(f"Evaluation failed: {first_line(error)}.")
 
     def _export(self) -> None:
         if not (to := self.options.export):
@@ -165,7 +173,8 @@ class Work:
             )
         except Exception as error:  # as for a measurement
             shutil.rmtree(folder)
-            self.record["failure"] = f"The model was saved, but its export to {to} failed: {self._public(error)}."
+            self.record["failure"] = f"The model was saved, but its export to {to} failed: {shareable(error)}."
+            self.progress.say(f"The export failed: {first_line(error)}.")
         else:
             self.record["notes"] += found.pop("notes")
             self.record["export"] = found

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from more_itertools import sliced
 
 from paredown.checkpoint.source import Source
 from paredown.deploy import llama_cpp
@@ -159,7 +160,7 @@ def _compare(source: Source, file: Path, most: float, hardware: Hardware, eyes: 
                 prompt = [*prompt, best["id"]]
     gaps, same = [], []
     with source.placed(hardware, source.task.talks) as model:
-        for part in (rows[at : at + _WRITTEN] for at in range(0, len(rows), _WRITTEN)):
+        for part in sliced(rows, _WRITTEN):
             ids, last = torch.tensor([part[-1][0]], device=hardware.device), torch.arange(-_WRITTEN, 0)
             predicted = log_probabilities(model(input_ids=ids, logits_to_keep=last).logits[0])
             for ours, (_, token, likely) in zip(predicted, part, strict=True):

@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import psutil
-
 from paredown.checkpoint.source import Source
 from paredown.errors import ParedownError
 from paredown.family import Shape
 from paredown.hardware import Hardware
 from paredown.losses import chunk_rows
+from paredown.machine import ram
 from paredown.options import DistillOptions, TrainOptions
 from paredown.sizes import format_bytes, format_count
 from paredown.structure import Structure
@@ -71,8 +70,8 @@ def choose_setup(
     ways = _ways(student, teacher is not None, options, hardware, length)
     whole = {"pass_tokens": int(options.batch_tokens or 0) // hardware.team.size + length} if coupled else {}
     setups = [needs.measured(replace(setup, **whole)) for setup in ways]  # type: ignore[arg-type]
-    total, ram = hardware.memory(), psutil.virtual_memory().total
-    setups = [setup for setup in setups if not setup.offload or (_STATE + 4) * setup.trained < 0.7 * ram]
+    total, outside = hardware.memory(), 0.7 * ram()
+    setups = [setup for setup in setups if not setup.offload or (_STATE + 4) * setup.trained < outside]
     if fitting := next((setup for setup in setups if setup.memory <= _USABLE * total), None):
         return fitting
     least = min(setups, key=lambda setup: setup.memory)

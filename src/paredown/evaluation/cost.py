@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paredown.checkpoint.source import Source
 from paredown.data.decoding import decode
-from paredown.errors import first_line
+from paredown.errors import shareable
 from paredown.hardware import Hardware
 from paredown.progress import Advance
 from paredown.taps import Site, tap
@@ -122,7 +122,7 @@ def soak(model: Any, seconds: float, hardware: Hardware, advance: Advance) -> di
                 tokens = sum(map(len, decode(model, prompts, (), shape[1], temperature=1, seed=len(rounds))))
                 rounds.append((tokens / (time.monotonic() - start), _memory(hardware)))
             except (RuntimeError, FloatingPointError, MemoryError) as error:
-                failures.append(first_line(error))
+                failures.append(shareable(error))
             advance(time.monotonic() - start)
     found = {"batches": len(rounds) + len(failures), "failures": len(failures), "errors": sorted(set(failures))[:5]}
     if len(rounds := rounds[1:]) < 2:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from PIL import Image
 from torch import Tensor, nn
 
@@ -30,8 +31,10 @@ class Judge:
     def embed(self, hardware: Hardware, images: Sequence[Image.Image], texts: Sequence[str] = ()) -> list[Tensor]:
         """Of the images, and of any texts."""
         eye, model, device = self.eye, hardware.place(self.source.model), hardware.device
-        seen = [eye.task.see(model, eye.processed(some).to(device, hardware.dtype))[0] for some in _parts(images)]
-        read = [eye.task.read(model, *eye.tokens(some, device)) for some in _parts(texts)]
+        seen = [
+            eye.task.see(model, eye.processed(some).to(device, hardware.dtype))[0] for some in sliced(images, _TOGETHER)
+        ]
+        read = [eye.task.read(model, *eye.tokens(some, device)) for some in sliced(texts, _TOGETHER)]
         return [torch.cat(parts).float().cpu() for parts in (seen, read) if parts]
 
 
@@ -58,7 +61,3 @@ def diversity(images: Tensor) -> float:
     from torchmetrics.functional import pairwise_cosine_similarity
 
     return 1 - pairwise_cosine_similarity(images).sum().item() / (len(images) * (len(images) - 1))
-
-
-def _parts(items: Sequence[Any]) -> list[Sequence[Any]]:
-    return [items[start : start + _TOGETHER] for start in range(0, len(items), _TOGETHER)]

@@ -4,10 +4,9 @@ import difflib
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from importlib.util import find_spec
 from typing import Any
 
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ParedownError, first_line, require_packages
 from paredown.evaluation.intervals import Intervals
 from paredown.hardware import Hardware
 
@@ -20,11 +19,7 @@ class Harness:
     """Only lm-eval's own tasks are run, since a task's file can hold code."""
 
     def __init__(self, tasks: Sequence[str], shots: int | None, limit: int | None, seed: int) -> None:
-        if find_spec("lm_eval") is None:
-            raise ParedownError(
-                f"--tasks {tasks[0]} is no file, and lm-eval's tasks need a package that is not installed. "
-                "Run: pip install lm-eval"
-            )
+        require_packages(f"--tasks {tasks[0]} is no file. As one of lm-eval's tasks, it", "lm-eval")
         from lm_eval.tasks import TaskManager
 
         self.manager = TaskManager()

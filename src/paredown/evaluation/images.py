@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from PIL import ImageOps
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -83,7 +84,7 @@ class ImageExam:
 
     def _groups(self, shots: Sequence[Shot]) -> Iterator[Sequence[Shot]]:
         count = max(1, self.hardware.pass_tokens // len(shots[0]))
-        return (shots[start : start + count] for start in range(0, len(shots), count))
+        return sliced(shots, count)
 
     def _predictions(self, model: Any, shots: Sequence[Shot], name: str, advance: Advance) -> dict[str, float]:
         """On the samples as they are trained on. A model with other tokens or windows is not compared."""

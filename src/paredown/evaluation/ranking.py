@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
@@ -43,12 +44,12 @@ def rank(model: Any, shots: Sequence[Shot], task: Retrieval, hardware: Hardware,
     names = _class_names(shots, task, eye)
     texts = captions + [task.prompt(name, eye) for name in names] or [shot.texts[0][0] for shot in shots]
     seen, each = [], max(1, hardware.pass_tokens // max(eye.patches.values()))
-    for start in range(0, len(shots), each):
-        embeddings, states = task.see(model, eye.pixels(some := shots[start : start + each], hardware))
+    for some in sliced(shots, each):
+        embeddings, states = task.see(model, eye.pixels(some, hardware))
         seen.append((embeddings.float(), states if states is None else states.cpu()))
         advance(len(some) * eye.length)
     images = torch.cat([embeddings for embeddings, _ in seen])
-    parts = (texts[start : start + 32] for start in range(0, len(texts), 32))
+    parts = sliced(texts, 32)
     read = torch.cat([task.read(model, *eye.tokens(part, hardware.device)).float() for part in parts])
     logits, figures = task.similarities(model, images, read).cpu(), dict[str, float]()
     if captions:

@@ -1,6 +1,6 @@
 """Every command's options. Importing this must not import torch."""
 
-from paredown.options.checking import build, choices_of, settings
+from paredown.options.checking import as_path, build, choices_of, refuse, settings
 from paredown.options.declared import (
     DRAW_OPTIONS,
     GENERATOR_OPTIONS,
@@ -53,9 +53,11 @@ __all__ = [
     "ShapeOptions",
     "StudentOptions",
     "TrainOptions",
+    "as_path",
     "build",
     "choices_of",
     "flag",
     "given",
+    "refuse",
     "settings",
 ]

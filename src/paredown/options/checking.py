@@ -67,6 +67,12 @@ def build(kind: type[T], keywords: Mapping[str, Any]) -> T:
     return options
 
 
+def refuse(options: Options, names: Iterable[str], reason: str) -> None:
+    """If any of these options is given."""
+    if unfit := given(options, names):
+        raise ParedownError(f"{flag(unfit[0])} {reason}. Leave it out.")
+
+
 def settings(pairs: Iterable[str], option: str, example: str) -> dict[str, str]:
     parts = [pair.partition("=") for pair in pairs]
     if wrong := [key for key, _, value in parts if not value.strip()]:
@@ -76,8 +82,8 @@ def settings(pairs: Iterable[str], option: str, example: str) -> dict[str, str]:
 
 def _check_method(options: PruneOptions) -> None:
     upop = options.method == "upop"
-    if unfit := given(options, _NOT_UPOP_OPTIONS if upop else _UPOP_OPTIONS):
-        raise ParedownError(f"{flag(unfit[0])} {'does not go with' if upop else 'needs'} --method upop.")
+    refuse(options, _NOT_UPOP_OPTIONS * upop, "does not go with --method upop")
+    refuse(options, _UPOP_OPTIONS * (not upop), "needs --method upop")
     if options.sweep and (options.keep is None or options.vocab_size):
         raise ParedownError("--sweep tries other values of --keep. Give that too, and leave out --vocab-size.")
 
@@ -92,8 +98,7 @@ def _check_serving(options: JobOptions | ExportOptions) -> None:
     if options.public and not options.push_to_hub:
         raise ParedownError("--public is for --push-to-hub. Name a repository, or leave it out.")
     if isinstance(options, QuantizeOptions) and options.to != "w4a16":
-        for name in given(options, ("calibration_tokens", "no_repair")):
-            raise ParedownError(f"{flag(name)} is for --to w4a16, since {options.to} is not calibrated. Leave it out.")
+        refuse(options, ("calibration_tokens", "no_repair"), f"is for --to w4a16, since {options.to} is not calibrated")
     if isinstance(options, PruneOptions) and (options.uneven or options.method == "upop"):
         for name in ["--quantize"] * bool(options.quantize) + ["--export gguf"] * (exported == "gguf"):
             raise ParedownError(f"{name} needs a stock shape, which an uneven one is not. Export to onnx or pt2.")
@@ -119,7 +124,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     """The value in its plain form: counts as integers, times as seconds, paths as strings."""
     if kind is Sources:
         values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-        return [_path(name, source) for source in values]
+        return [as_path(name, source) for source in values]
     if kind in (Pairs, Sizes):
         values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
         values = list(map(str, values if isinstance(values, list | tuple) else [values]))
@@ -129,12 +134,12 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         _require(isinstance(value, str) and "{}" in value, name, value, "a text with {} in the place of the class")
     if name == "image" and hasattr(value, "getbands"):  # Pillow's, from Python
         return value
-    if name == "caption_prompt":
-        _require(isinstance(value, str) and bool(value.strip()), name, repr(value), "a question")
+    if name in ("caption_prompt", "column", "system"):
+        _require(isinstance(value, str) and (name == "system" or bool(value.strip())), name, repr(value), "a text")
     if name in ("output", "classes", "questions", "feature_model", "image") or kind is Folder:
-        return _path(name, value)
+        return as_path(name, value)
     if name in ("device", "keep_layers"):
-        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+        return _listed(value)
     if name == "keep":
         parse_size(value)
     elif name == "max_memory":
@@ -151,11 +156,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     elif name == "push_to_hub":
         _require(isinstance(value, str) and bool(re.fullmatch(r"([\w.-]+/)?[\w.-]+", value)), name, value, "owner/name")
     elif name == "needle":
-        text = (
-            ",".join(map(str, value))
-            if isinstance(value, list | tuple)
-            else {True: "auto", False: "off"}.get(value, value)
-        )
+        text = ("auto" if value else "off") if isinstance(value, bool) else _listed(value)
         return text if text in ("auto", "off") else ",".join(map(str, parse_lengths(text)))
     elif name in ("max_time", "soak"):
         return parse_seconds(value, flag(name))
@@ -174,10 +175,19 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         _require(isinstance(value, float) and 0 < value < 1, name, value, hint)
     elif kind in (int, Number):
         least = 8 if name == "seq_len" else int(name not in _MAY_BE_ZERO)
-        _require(isinstance(value, int) and least <= value < 2**63, name, value, f"a whole number, {least} or more")
+        _require(
+            type(value) is not bool and isinstance(value, int) and least <= value < 2**63,
+            name,
+            value,
+            f"a whole number, {least} or more",
+        )
     elif kind in (float, Real, Temperature):
         may_be_zero = name in _MAY_BE_ZERO or kind is Temperature
-        valid = isinstance(value, int | float) and (0 < value < 1e9 or (may_be_zero and value == 0))
+        valid = (
+            type(value) is not bool
+            and isinstance(value, int | float)
+            and (0 < value < 1e9 or (may_be_zero and value == 0))
+        )
         _require(valid, name, value, "a number, 0 or more" if may_be_zero else "a number above 0")
     return value
 
@@ -186,8 +196,17 @@ def choices_of(kind: Any) -> tuple[str, ...]:
     return next((get_args(part) for part in (kind, *get_args(kind)) if get_origin(part) is Literal), ())
 
 
-def _path(name: str, value: Any) -> str:
-    _require(isinstance(value, str | os.PathLike) and value != "", name, repr(value)[:60], "a path or a name")
+def _listed(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+
+
+def as_path(name: str, value: Any) -> str:
+    _require(
+        isinstance(value, str | os.PathLike) and value != "" and "\0" not in str(value),
+        name,
+        repr(value)[:60],
+        "a path or a name",
+    )
     return os.fspath(value)
 
 

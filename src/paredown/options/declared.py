@@ -138,6 +138,11 @@ class DataOptions(OutputOptions):
         listed = [source for name in ("data", "eval_data", "prompts", "tasks") for source in getattr(self, name, ())]
         return listed + [path for path in (self.images, self.classes, getattr(self, "questions", None)) if path]
 
+    @property
+    def inputs(self) -> list[str]:
+        """All that the options name to be read."""
+        return [*self.sources, *filter(None, [self.feature_model])]
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(DataOptions, ServingOptions):

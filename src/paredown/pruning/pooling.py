@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
 
 from paredown.calibration import Calibration, Gram
@@ -46,11 +47,8 @@ def _statistics(patient: Patient, streams: Calibration, matrix: Tensor) -> tuple
     def entering(name: str, index: int) -> Tensor:
         return intercept(pool, partial(streams.leave, patient.model, streams[name, index], index))[0][0]
 
-    for start in range(0, len(streams.learning), _TOGETHER):
-        original, pruned = (
-            torch.cat([entering(name, index) for index in streams.learning[start : start + _TOGETHER]])
-            for name in ("original", "pruned")
-        )
+    for some in sliced(streams.learning, _TOGETHER):
+        original, pruned = (torch.cat([entering(name, index) for index in some]) for name in ("original", "pruned"))
         rows, drifts = [], []
         for window in _windows(original.shape[1], generator):
             wanted = pool(positions_first(original[:, window]))

@@ -1,16 +1,11 @@
 """A recipe is a versioned list of commands, each of which works on the result of the one before."""
 
-import difflib
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ParedownError
 from paredown.options import (
     CompressOptions,
     DataOptions,
@@ -20,12 +15,13 @@ from paredown.options import (
     PruneOptions,
     QuantizeOptions,
     StudentOptions,
+    as_path,
     build,
     choices_of,
     given,
 )
+from paredown.recipes.files import find, load, parse
 
-VERSION = 1
 _COMMANDS: dict[str, Any] = {
     "compress": CompressOptions,
     "prune": PruneOptions,
@@ -35,10 +31,11 @@ _COMMANDS: dict[str, Any] = {
     "export": ExportOptions,
     "eval": DataOptions,
 }
-_KEYS = ("version", "description", "model", "data", "output", "options", "steps")
 _SERVING = "export", "gguf_type", "push_to_hub", "public"
 _LENGTHS = {"tokens", "steps", "epochs"}
-_MOST_BYTES, _MOST_STEPS = 100_000, 100
+_MOST_STEPS = 100
+# A recipe may come from anyone. What would write elsewhere, replace a result or publish one is for its user to ask.
+_USERS_OWN = {"cache", "tensorboard", "overwrite", "push_to_hub", "public"}
 
 
 @dataclass(frozen=True)
@@ -55,33 +52,14 @@ class Recipe:
     steps: list[Step]
 
 
-def bundled() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(Path(__file__).parent.glob("*.yaml"))}
-
-
-def descriptions() -> dict[str, str]:
-    return {name: _load(file)["description"] for name, file in bundled().items()}
-
-
-def copy(recipe: str, target: str | None = None) -> Path:
-    """Write a recipe to a new file, by default in the current folder, to be edited."""
-    source = _find(recipe)
-    path = Path(target or ".").expanduser()
-    path = path / source.name if path.is_dir() else path
-    if path.exists():
-        raise ParedownError(f"{path} already exists. Move it away, or give another -o.")
-    path.write_bytes(source.read_bytes())
-    return path
-
-
 def read_recipe(
     recipe: str | os.PathLike[str], model: Any, data: Any, output: Any, options: Mapping[str, Any]
 ) -> Recipe:
     """With all steps' options checked. What the caller gives overrides the recipe's own."""
-    file = _find(os.fspath(recipe))
-    content = _load(file)
+    file = find(os.fspath(recipe))
+    content = load(file)
     model, output = content.get("model") if model is None else model, output or content.get("output")
-    if model is None or not isinstance(output, str | os.PathLike):
+    if model is None or not output:
         missing = "model. Add --model MODEL" if model is None else "output folder. Add -o DIR"
         raise ParedownError(f"The recipe {file.name} names no {missing}.")
     listed, shared = content.get("steps"), content.get("options") or {}
@@ -89,7 +67,8 @@ def read_recipe(
         raise ParedownError(
             f"{file.name} needs `steps`, a list of 1 to {_MOST_STEPS} commands; `options` is a mapping."
         )
-    defaults, overrides = _keywords(shared) | {"data": content.get("data")}, _keywords(options)
+    model = as_path("model", model) if model is content.get("model") else model
+    defaults, overrides = _from_file(shared) | {"data": content.get("data")}, _keywords(options)
     overrides |= {"data": data} if data else {}
     serving = {key: part.pop(key) for part in (defaults, overrides) for key in _SERVING if key in part}
     steps = []
@@ -102,7 +81,7 @@ def read_recipe(
         raise ParedownError(f"No step of {file.name} has the option {unused[0]!r}.")
     if not any(isinstance(step.options, JobOptions) for step in steps):
         raise ParedownError(f"{file.name} makes no model. Add a step that does, or use `paredown eval` or `export`.")
-    return Recipe(model, os.fspath(output), _served_last(steps, serving))
+    return Recipe(model, as_path("output", output), _served_last(steps, serving))
 
 
 def _served_last(steps: list[Step], shared: dict[str, Any]) -> list[Step]:
@@ -129,7 +108,7 @@ def read_settings(pairs: Sequence[str]) -> dict[str, Any]:
     for key, equals, value in (pair.partition("=") for pair in pairs):
         if not equals:
             raise ParedownError(f"--set {key} has no value. Write it as --set {key}=VALUE.")
-        settings[key] = _parse(value.encode(), f"--set {key}")
+        settings[key] = parse(value.encode(), f"--set {key}")
     return _keywords(settings)
 
 
@@ -140,7 +119,7 @@ def _step(entry: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> St
     ((command, own),) = entry.items()
     if command not in _COMMANDS:
         raise ParedownError(f"There is no command {command!r}. A step is one of {', '.join(_COMMANDS)}.")
-    kind, own = _COMMANDS[command], _keywords(own or {})
+    kind, own = _COMMANDS[command], _from_file(own or {})
     if "output" in own | defaults:
         raise ParedownError("A step has no output of its own. Name the recipe's `output`.")
     teacher = own.pop("teacher", None) if command == "distill" else None
@@ -155,7 +134,7 @@ def _step(entry: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> St
         if stronger.keys() & _LENGTHS:  # they exclude each other
             shared |= dict.fromkeys(shared.keys() & _LENGTHS)
         shared |= stronger
-    return Step(command, build(kind, shared), teacher and str(teacher))
+    return Step(command, build(kind, shared), None if teacher is None else as_path("teacher", teacher))
 
 
 def _takes(kind: type[DataOptions], key: str, value: Any) -> bool:
@@ -165,53 +144,15 @@ def _takes(kind: type[DataOptions], key: str, value: Any) -> bool:
     return hasattr(kind(), key)
 
 
+def _from_file(options: Mapping[Any, Any]) -> dict[str, Any]:
+    keywords = _keywords(options)
+    if barred := sorted(key for key in keywords.keys() & _USERS_OWN if keywords[key]):
+        raise ParedownError(
+            f"A recipe cannot set {barred[0]}, which reaches beyond a new output folder. Take it out of the file, and "
+            f"add --set {barred[0]}=VALUE to the command."
+        )
+    return keywords
+
+
 def _keywords(options: Mapping[Any, Any]) -> dict[str, Any]:
     return {"for_" if key == "for" else str(key).replace("-", "_"): value for key, value in options.items()}
-
-
-def _find(recipe: str) -> Path:
-    path = Path(recipe).expanduser()
-    if path.is_file() or recipe in bundled():
-        return path if path.is_file() else bundled()[recipe]
-    raise ParedownError(f"The recipe {recipe} is no file, and none of the bundled ones: {', '.join(bundled())}.")
-
-
-class _Loader(yaml.SafeLoader):
-    """Plain YAML reads 1e-4 as text and 010 as 8, lets aliases expand without bound, and a key repeat unnoticed."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [str(key.value) for key, _ in node.value]
-        if repeated := next((key for key in keys if keys.count(key) > 1), None):
-            raise yaml.YAMLError(f"{repeated} is given twice, near line {node.start_mark.line + 1}")
-        return super().construct_mapping(node, deep)
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.YAMLError("it uses an alias; put what steps share under `options`")
-        return super().compose_node(parent, index)
-
-
-# YAML also reads 2:4 as a number, in base 60.
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value if ":" in node.value else int(node.value))
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), list("0123456789"))
-
-
-def _load(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > _MOST_BYTES:
-        raise ParedownError(f"{file.name} is not a recipe: it has more than {_MOST_BYTES:,} bytes.")
-    content = _parse(file.read_bytes(), file.name)
-    if not isinstance(content, dict) or content.get("version") != VERSION:
-        raise ParedownError(f"{file.name} must say `version: {VERSION}`. A later version needs a later paredown.")
-    for key in content.keys() - _KEYS:
-        nearest = difflib.get_close_matches(str(key), _KEYS, n=1, cutoff=0)[0]
-        raise ParedownError(f"{file.name} has the unknown key {key!r}. The nearest is {nearest!r}.")
-    return content
-
-
-def _parse(text: bytes, name: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = f"{error.problem} in line {mark.line + 1}" if mark else first_line(error)  # type: ignore[union-attr]
-        raise ParedownError(f"{name} cannot be read as YAML: {cause}.") from error

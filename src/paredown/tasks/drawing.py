@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn.functional import normalize
@@ -40,12 +41,12 @@ class Drawing(Talking):
         written: dict[str, Any] = {}
         each = sum(shot.draws for shot in shots) / max(1, len(coded))
         count = max(1, hardware.pass_tokens // eye.image_patches)
-        for some in (real[start : start + count] for start in range(0, len(real), count)):
+        for some in sliced(real, count):
             codes = self.encode(model, eye, [shot.scene.images[0] for shot in some], hardware)
             written |= {shot.key(): {"codes": row} for shot, row in zip(some, codes.tolist(), strict=True)}
             advance(len(some) * each)
         count = max(1, rows_at_once(eye, hardware) // 2)
-        for some in (prompted[start : start + count] for start in range(0, len(prompted), count)):
+        for some in sliced(prompted, count):
             prompts = [shot.scene.captions[0] for shot in some]
             codes = self.draw(model, eye, prompts, hardware, eye.guidance, seed=rng.getrandbits(32))
             written |= {shot.key(): {"codes": row} for shot, row in zip(some, codes.tolist(), strict=True)}
@@ -82,7 +83,7 @@ class Drawing(Talking):
         """(prompts, codes). A temperature of 0 is greedy."""
         generator, count, drawn = torch.Generator().manual_seed(seed), max(1, rows_at_once(eye, hardware) // 2), []
         decoder, length = language(model, eye), model.config.vision_config.num_image_tokens
-        for some in (prompts[start : start + count] for start in range(0, len(prompts), count)):
+        for some in sliced(prompts, count):
             prompted, blank = zip(*(eye.orders((("user", prompt),)) for prompt in some), strict=True)
             context, codes = Context(decoder, prompted + blank, [length] * 2 * len(some)), []
             stream = model.get_input_embeddings()(context.ids)

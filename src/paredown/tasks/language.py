@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
@@ -27,7 +28,7 @@ class LanguageModelling:
 
     def packed(self, rows: Sequence[Sequence[Sample]], width: int, hardware: Hardware) -> list[Batch]:
         count = max(1, hardware.pass_tokens // padded(width))
-        return [collate(rows[start : start + count], hardware, width) for start in range(0, len(rows), count)]
+        return [collate(some, hardware, width) for some in sliced(rows, count)]
 
     def features(self, model: Any, batch: Batch) -> Tensor:
         return model.base_model(**batch.inputs, use_cache=False).last_hidden_state[batch.scored]

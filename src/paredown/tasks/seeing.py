@@ -1,10 +1,10 @@
 """One class for an image, or a verdict on a statement about two."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 
 from paredown.data.scenes import Scene
@@ -57,5 +57,4 @@ class ImagePairs(ImageTask):
 
 def in_turn(scene: Scene, eye: Eye, texts: Sequence[Text]) -> list[Shot]:
     """As many shots of one scene as its texts need."""
-    starts = range(0, len(texts), eye.task.texts)
-    return [eye.shot(scene, itertools.islice(texts, start, start + eye.task.texts)) for start in starts]
+    return [eye.shot(scene, some) for some in sliced(texts, eye.task.texts)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 import torch
+from more_itertools import sliced
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -74,7 +75,7 @@ class Segmentation(ImageTask):
         places = [(slice(None), row, column) for row in rows for column in columns]
         sums = pixels.new_zeros(eye.config.num_labels, *pixels.shape[1:], dtype=torch.float32)
         counts, each = torch.zeros_like(sums[:1]), max(1, hardware.pass_tokens // eye.length)
-        for some in (places[start : start + each] for start in range(0, len(places), each)):
+        for some in sliced(places, each):
             for place, logits in zip(some, model(torch.stack([pixels[at] for at in some])).logits, strict=True):
                 sums[place] += logits
                 counts[place] += 1

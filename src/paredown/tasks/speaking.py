@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
 
 from paredown.data.samples import digest
@@ -41,7 +42,7 @@ class Captioning(ImageTask):
     def complete(self, model: Any, shots: Sequence[Shot], hardware: Hardware, advance: Advance) -> dict[str, Any]:
         shots = [replace(shot, texts=tuple((prompt, None) for prompt in self.unwritten(shot))) for shot in shots]
         written, count = dict[str, str](), max(1, 4 * hardware.pass_tokens // len(shots[0]))
-        for some in (shots[start : start + count] for start in range(0, len(shots), count)):
+        for some in sliced(shots, count):
             keys = (written_key(shot, prompt) for shot in some for prompt, _ in shot.texts)
             written |= dict(zip(keys, self.write(model, some, hardware), strict=True))
             advance(len(some))

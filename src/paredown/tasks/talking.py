@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
 
 from paredown.data.chats import Chat
@@ -46,7 +47,7 @@ class Talking(ImageTask):
     def complete(self, model: Any, shots: Sequence[Talk], hardware: Hardware, advance: Advance) -> dict[str, Any]:
         eye, written = shots[0].eye, dict[str, Any]()
         rng, count = random.Random(f"{eye.seed} {shots[0].key()}"), max(1, rows_at_once(eye, hardware) // CHATS_EACH)
-        for some in (shots[start : start + count] for start in range(0, len(shots), count)):
+        for some in sliced(shots, count):
             asked = [(shot, number) for shot in some for number in eye.unanswered_chats(shot)]
             requests = [(eye.picture(shot), shot.chats[number]) for shot, number in asked]
             answers = self.answer(model, eye, requests, hardware, _TEMPERATURE, rng.getrandbits(32), eye.sight)
@@ -66,7 +67,7 @@ class Talking(ImageTask):
     ) -> list[tuple[str, bool]]:
         """Each answer, and whether it ended by itself."""
         count, answers = rows_at_once(eye, hardware), []
-        for some in (requests[start : start + count] for start in range(0, len(requests), count)):
+        for some in sliced(requests, count):
             answers += complete(
                 self.steps(model, eye, some, hardware, LONGEST[hardware.is_cpu], temperature, seed, sight)
             )
@@ -88,7 +89,7 @@ class Talking(ImageTask):
         """As `decode`. Each image is looked at once, however many requests it is in."""
         pictures, seen = list(dict.fromkeys(picture for picture, _ in requests if picture)), dict[Picture, Tensor]()
         image, count = eye.dialogues[True].image, max(1, hardware.pass_tokens // eye.image_patches)
-        for some in (pictures[start : start + count] for start in range(0, len(pictures), count)):
+        for some in sliced(pictures, count):
             sizes = [eye.image_ids(picture).count(image) for picture in some]
             seen |= dict(zip(some, Views(some, eye, hardware, sight).embedded(model).split(sizes), strict=True))
         prompts = [eye.request(*request)[: eye.context - 1] for request in requests]
