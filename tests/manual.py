@@ -17,10 +17,11 @@ import transformers
 from safetensors.torch import save_file
 
 import paredown
-from paredown import recipes
+from paredown.checkpoint.opaque import IMAGENET, resizing_processor
 from paredown.commands import classifying, evaluate, jobs, run
 from paredown.models import CifarResNet, CifarResNetConfig, LeNet, LeNetConfig
 from paredown.options import JobOptions, PruneOptions, QuantizeOptions, TrainOptions
+from paredown.recipes.files import bundled
 
 _CLASSES = {"id2label": dict(enumerate(pictures.COLOURS))}
 _SMALL = {"num_hidden_layers": 2, "intermediate_size": 64}
@@ -93,12 +94,12 @@ def _labelled(path):
     pictures.table(path, pictures.rows("vit", 60))
 
 
-def _taught(model, side):
+def _taught(model, processor):
     """A teacher that tells its classes apart, or a generator could not cover them."""
     rng, optimizer = random.Random(0), torch.optim.Adam(model.train().parameters(), 3e-3)
-    for _ in range(60):
+    for _ in range(100):
         images, _, labels, _ = zip(*(pictures.draw(rng) for _ in range(16)), strict=True)
-        pixels = pictures.make_processor()(images, size={"height": side, "width": side}, return_tensors="pt")
+        pixels = processor(images, return_tensors="pt")
         torch.nn.functional.cross_entropy(model(pixels["pixel_values"]).logits, torch.tensor(labels)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -106,13 +107,14 @@ def _taught(model, side):
 
 
 def _cifar_resnet(path):
-    model = _taught(CifarResNet(CifarResNetConfig(depths=[1, 1], hidden_sizes=[8, 16], **_CLASSES)), 32)
+    config = CifarResNetConfig(depths=[1, 1], hidden_sizes=[8, 16], **_CLASSES)
+    model = _taught(CifarResNet(config), resizing_processor((3, 32, 32), *IMAGENET))
     save_file({name: tensor for name, tensor in model.state_dict().items() if "tracked" not in name}, path)
 
 
 def _lenet(path):
     config = LeNetConfig(num_channels=3, image_size=pictures.SIDE, **_CLASSES)
-    pictures.save("vit", path, _taught(LeNet(config), pictures.SIDE))
+    pictures.save("vit", path, _taught(LeNet(config), pictures.make_processor()))
 
 
 def _resnet(path):
@@ -175,7 +177,7 @@ STAND_INS = {
 
 def lay_out(text, store):
     """Put into the current folder what the text, or a bundled recipe in it, names. `store` keeps that for later."""
-    text += "".join(file.read_text() for name, file in recipes.bundled().items() if name in text)
+    text += "".join(file.read_text() for name, file in bundled().items() if name in text)
     text += " google/siglip-base-patch16-224" * ("Janus" in text)  # which scores its drawings
     for name in {word.rstrip("/") for word in re.findall(r"[\w./:-]+", text)} & STAND_INS.keys():
         folder = store / str(list(STAND_INS).index(name))
@@ -195,7 +197,7 @@ def variables():
 
 
 def shrunk(options, source, student=None):
-    """The options after the product has read and checked them, with less work and no clock. All choices stay."""
+    """The options after the product has read and checked them, with less work and no clock. Shapes and methods stay."""
     task, changes = source.task, {"device": "cpu", "dtype": "float32"}
     if isinstance(options, TrainOptions):
         changes |= {"steps": 3, "tokens": None, "epochs": None, "max_time": None}

@@ -17,12 +17,13 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import paredown
-from paredown import cli, recipes
+from paredown import cli
 from paredown.checkpoint.layouts import LAYOUTS
 from paredown.checkpoint.source import Result
 from paredown.deploy import llama_cpp
 from paredown.families import FAMILIES, IMAGE_FAMILIES, convnets
 from paredown.options import choices_of, flag
+from paredown.recipes.files import bundled
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", "README.zh.md", *sorted(f"docs/{file.name}" for file in ROOT.glob("docs/*.md"))]
@@ -159,7 +160,8 @@ def test_a_pages_examples_run_in_order(page, store, tmp_path, monkeypatch, capsy
             parse(text)
             continue
         if language == "sh" and " gguf" in text and not HAS_LLAMA_CPP:
-            left_out.append(parse(text))
+            parse(text)
+            left_out.append(text)
             continue
         manual.lay_out(OUTPUT.sub("", text) + " large my.txt" * (language == "yaml"), store)
         outputs = [Path(name) for name in OUTPUT.findall(text)]
@@ -173,7 +175,7 @@ def test_a_pages_examples_run_in_order(page, store, tmp_path, monkeypatch, capsy
             assert json.loads(printed)
         assert outputs or printed or any(isinstance(value, Result | torch.nn.Module) for value in made), text
     if left_out:
-        pytest.skip(f"all ran but the export to GGUF, which needs `{llama_cpp.GET}`")
+        pytest.skip(f"all ran but {left_out}, which needs `{llama_cpp.GET}`")
 
 
 def test_the_benchmarks_commands_are_accepted():
@@ -219,7 +221,7 @@ def test_the_reference_has_the_command_with_exactly_its_options_and_choices(comm
 def test_the_reference_has_every_function_and_bundled_recipe():
     functions = {name for name in paredown.__all__ if name.islower() and not name.startswith("_")}
     assert functions <= {name for row in rows(read("docs/commands.md").split("## Python")[1]) for name in code(row[0])}
-    assert {name for row in rows(read("docs/recipes.md")) for name in code(row[0])} == recipes.bundled().keys()
+    assert {name for row in rows(read("docs/recipes.md")) for name in code(row[0])} == bundled().keys()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != BENCHMARKS])
