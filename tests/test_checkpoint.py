@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import paredown
 from paredown import ParedownError
-from paredown.checkpoint.saving import Writer
-from paredown.checkpoint.saving import copy_companions as copy_companions
+from paredown.checkpoint.saving import Writer, copy_companions
 from paredown.checkpoint.source import Source
 from paredown.taps import Site, tap
 

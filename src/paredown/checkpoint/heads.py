@@ -4,10 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from paredown.checkpoint.segmenter import window_processor
 from paredown.checkpoint.source import Source
+from paredown.checkpoint.students import seeded
 from paredown.data.image_files import read_classes
 from paredown.errors import ParedownError
 from paredown.models import BlipForImagePairs, BlipPairConfig, Segmenter, SegmenterConfig
@@ -23,8 +22,7 @@ def with_new_head(source: Source, options: FinetuneOptions) -> Source:
     if source.structure.uneven:
         raise ParedownError(f"{source.name} is uneven, and cannot take a new head. Add the head first, and then prune.")
     make, modules, processor = _segmenter(source, options) if options.new_head == "segmenter" else _pair(source)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(options.seed)
+    with seeded(options.seed):
         model = make().to(source.dtype).eval()
     names = {
         name: ours + name.removeprefix(theirs)

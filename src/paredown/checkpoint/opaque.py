@@ -1,4 +1,4 @@
-"""Opens opaque image classifiers: transformers', timm's, a published CIFAR ResNet, and any module."""
+"""What opaque image classifiers need besides transformers: timm's, a published CIFAR ResNet, and any module."""
 
 import copy
 import math
@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers.models.bit.image_processing_pil_bit import BitImageProcessorPil
 
-from paredown.checkpoint.weights import explained, open_tensors, require_matching
+from paredown.checkpoint.shards import open_tensors
 from paredown.errors import ParedownError, first_line
 from paredown.models import CifarResNet, CifarResNetConfig, Wrapped, WrappedConfig
 from paredown.models.wrapped import first_output
@@ -27,15 +27,6 @@ def resizing_processor(shape: Sequence[int], mean: Any, std: Any, **settings: An
     usual = {"size": {"height": height, "width": width}, "do_center_crop": False, "do_convert_rgb": channels == 3}
     usual |= {"image_mean": mean, "image_std": std, "resample": Image.Resampling.BILINEAR}
     return BitImageProcessorPil(**usual | settings)
-
-
-def load_opaque(kind: Any, config: Any, folder: Path, name: str) -> Any:
-    with explained(name):
-        model, found = kind.from_pretrained(folder, config=config, dtype="auto", output_loading_info=True)
-    missing = [key for key in found["missing_keys"] if not key.endswith("num_batches_tracked")]
-    require_matching(name, kind, "missing", missing)
-    require_matching(name, kind, "unexpected", found["unexpected_keys"])
-    return model
 
 
 def timm_processor(config: Any) -> Any:
@@ -57,10 +48,8 @@ def timm_processor(config: Any) -> Any:
 
 def read_cifar_resnet(file: Path) -> tuple[Any, Any]:
     """The model and its processor, from a file in the layout of akamaster/pytorch_resnet_cifar10."""
-    with explained(file.name):
-        keys, read = open_tensors(file)
-        tensors: Any = read("state_dict") if "state_dict" in keys else {key: read(key) for key in keys}
-    tensors = {str(key).removeprefix("module."): tensor for key, tensor in tensors.items()}
+    stored = open_tensors(file, "this model", inside="state_dict")
+    tensors = {key.removeprefix("module."): tensor for key, tensor in stored.items()}
     ends = {key: len(tensor) for key, tensor in tensors.items() if key.endswith(".conv2.weight")}
     depths = Counter(key.partition(".")[0] for key in ends)
     try:

@@ -11,9 +11,11 @@ import numpy
 import torch
 from transformers import PreTrainedConfig
 
-from paredown.assembly import skeleton
 from paredown.checkpoint.chatting import name_tokens
-from paredown.checkpoint.source import SPARSITY, TOKENIZER_FILES, Source, read_config
+from paredown.checkpoint.companions import TOKENIZER_FILES, matching
+from paredown.checkpoint.configs import SPARSITY, read_config
+from paredown.checkpoint.shards import ENTRIES
+from paredown.checkpoint.source import Source
 from paredown.checkpoint.students import (
     SAME,
     adopt_classes_and_pixels,
@@ -22,12 +24,12 @@ from paredown.checkpoint.students import (
     new_model,
     started_anew,
 )
-from paredown.checkpoint.weights import ENTRIES, Read
+from paredown.checkpoint.weights import Read
 from paredown.data.reading import public_name
 from paredown.errors import ParedownError
 from paredown.families import family_of
 from paredown.plan import VERSION, Plan
-from paredown.structure import Structure, sized_config
+from paredown.structure import sized_config
 from paredown.surgery import cut
 
 _STRANGERS = 0.01  # the share of a chat model's tokens that its teacher may lack
@@ -40,7 +42,7 @@ def is_bare(student: Any) -> bool:
     path = Path(student).expanduser()
     others = (*ENTRIES, "*.safetensors", "*.bin", "*processor_config.json", *TOKENIZER_FILES)
     if path.is_dir():
-        return (path / "config.json").is_file() and not any(any(path.glob(pattern)) for pattern in others)
+        return (path / "config.json").is_file() and not matching(path, others)
     return path.is_file() and path.suffix.lower() == ".json"
 
 
@@ -143,12 +145,8 @@ def _renumbered(student: Source, teacher: Source) -> Source:
 
 
 def _speaking_like(student: Source, teacher: Source, config: Any, read: Read) -> Source:
-    structure, other = teacher.structure, copy.copy(teacher)
-    other.structure, other.given_model = Structure(structure.family, skeleton(structure.kind, config)), None
-    other.is_stored = False
-    for cached in ("model", "fingerprint"):
-        vars(other).pop(cached, None)
-    other.tokenizer, other.generation_config, other.read = student.tokenizer, student.generation_config, read
+    other = teacher.derived(config, read)
+    other.tokenizer, other.generation_config = student.tokenizer, student.generation_config
     return other
 
 
@@ -160,7 +158,7 @@ def plan_between(student: Source, teacher: Source) -> Plan | None:
     for model, source in ((record["models"][0], teacher), (record["models"][-1], student)):
         if model["shape"] | blank != source.structure.shape | blank:
             return None
-    return read_plan(record["plan"], Path(student.location).expanduser() if student.given_model is None else None)
+    return read_plan(record["plan"], Path(student.location).expanduser() if student.checkpoint else None)
 
 
 def read_plan(content: dict[str, Any], folder: Path | None) -> Plan:

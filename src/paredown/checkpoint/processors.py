@@ -1,4 +1,4 @@
-"""A model's image processor, in transformers' form that needs no torchvision, or a chat model's whole one."""
+"""What prepares a model's inputs: its tokenizer, its image processor, or a chat model's whole one."""
 
 import copy
 from pathlib import Path
@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from PIL import Image
+from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from paredown.errors import ParedownError, first_line
+from paredown.checkpoint.companions import TOKENIZER_FILES, matching
+from paredown.checkpoint.layouts import Layout
+from paredown.checkpoint.settings import quoted
+from paredown.errors import ParedownError
 
 _NOT_TIMM = {"image_processor_filename": "preprocessor_config.json"}  # even where config.json has timm's settings
 
@@ -23,7 +27,34 @@ def split_processor(tokenizer: Any, processor: Any, talks: bool) -> tuple[Any, A
     return inner if tokenizer is None else tokenizer, getattr(processor, "image_processor", processor)
 
 
+def read_tokenizer(folder: Path | None, name: str, loaded: bool, config: Any, layout: Layout | None) -> Any:
+    if folder is None or not matching(folder, TOKENIZER_FILES):
+        fix = "Pass it as tokenizer=" if loaded else "Add its files to the folder"
+        raise ParedownError(f"{name} has no tokenizer. {fix}.")
+    if layout:
+        return layout.tokenizer(folder)
+    try:
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises a plain one
+        whole = (folder / "tokenizer.json").is_file()
+        fix = "Download or copy its files again." if whole else "Run: pip install sentencepiece protobuf tiktoken"
+        if "trust_remote_code" in str(error):
+            fix = "paredown runs no code of a checkpoint's, so save the tokenizer as a tokenizer.json."
+        raise ParedownError(f"The tokenizer of {name} cannot be loaded: {quoted(error)}. {fix}") from error
+
+
+def check_added_tokens(tokenizer: Any, rows: int, name: str) -> None:
+    """Of an adapter. A spare token without an embedding is harmless, unless every text or chat has it."""
+    used = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
+    if lost := [token for token, number in tokenizer.get_added_vocab().items() if number >= rows and token in used]:
+        raise ParedownError(
+            f"The tokenizer of the adapter {name} adds {lost[0]}, for which neither it nor its base has an embedding. "
+            "Save the adapter again with save_embedding_layers=True."
+        )
+
+
 def read_processor(folder: Path | None, name: str, loaded: bool, talks: bool) -> Any:
+    """In transformers' form that needs no torchvision."""
     from transformers import AutoProcessor
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -37,7 +68,7 @@ def read_processor(folder: Path | None, name: str, loaded: bool, talks: bool) ->
             return AutoProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
         return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False, **_NOT_TIMM)
     except (OSError, ValueError, ImportError, AttributeError) as error:
-        raise ParedownError(f"The image processor of {name} cannot be loaded: {first_line(error)}.") from error
+        raise ParedownError(f"The image processor of {name} cannot be loaded: {quoted(error)}.") from error
     finally:
         logging.set_verbosity(before)
 

@@ -14,8 +14,11 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from paredown.assembly import skeleton
+from paredown.checkpoint.companions import OTHER_FILES, SETTINGS, TOKENIZER_FILES, matching
 from paredown.checkpoint.processors import changed, same_pixels
-from paredown.checkpoint.source import OTHER_FILES, TOKENIZER_FILES, Source, checksum, unwrapped
+from paredown.checkpoint.settings import shareable, write_json
+from paredown.checkpoint.source import Source, checksum, unwrapped
+from paredown.checkpoint.weights import is_finite
 from paredown.data.dialogue import Dialogue
 from paredown.data.samples import Encoder
 from paredown.errors import ParedownError
@@ -72,7 +75,7 @@ class Writer:
             (folder / f"shard-{number}").rename(folder / file)
             places |= dict.fromkeys(names, file)
         if count > 1:
-            _write_json(
+            write_json(
                 folder / "model.safetensors.index.json", {"metadata": {"total_size": self.size}, "weight_map": places}
             )
         processor = save_companions(source, folder, tokenizer, generation)
@@ -104,7 +107,10 @@ class Writer:
             before, after = (
                 (Dialogue(each, 512, (), pictured=True) for each in (processor, saved.processor))
                 if saved.task.talks
-                else (Encoder(each, 512) for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder)))
+                else (
+                    Encoder(each, 512)
+                    for each in (tokenizer, AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False))
+                )
             )
             if any(before.prompt(probe) != after.prompt(probe) for probe in (_PROBE, (("user", _PROBE),))):
                 wrong.append("the tokenizer or its chat template")
@@ -136,7 +142,7 @@ def save_whole(model: Any, source: Source, folder: Path) -> Saved:
 
 
 def _check_finite(name: str, tensor: Tensor) -> None:
-    if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
+    if not is_finite(tensor):
         raise ParedownError(f"{name} holds values that are not finite in {tensor.dtype}, so it was not saved.")
 
 
@@ -155,12 +161,16 @@ def save_companions(source: Source, folder: Path, tokenizer: Any = None, generat
     own = generation or source.given_model or source.task.draws or not (folder / "generation_config.json").exists()
     if source.writes and own:
         (generation or source.generation_config).to_json_file(folder / "generation_config.json")
+    for file in matching(folder, SETTINGS).values():
+        if (settings := json.loads(file.read_bytes())) != shareable(settings):
+            write_json(file, shareable(settings))
     return processor
 
 
 def in_stock_layout(source: Source, folder: Path) -> Source:
     """Itself if other programs can read its files. Otherwise a copy in that folder."""
-    if source.given_model is None and not source.layout and not source.structure.family.unused:
+    own = source.is_stored and source.place and source.folder == source.place.folder  # none of them had to be mended
+    if own and not source.layout and not source.structure.family.unused:
         return source
     writer = Writer(folder, stored_name=source.structure.family.stored_name)
     for group in source.structure.groups():
@@ -190,7 +200,6 @@ def _save_readers(source: Source, tokenizer: Any, folder: Path) -> Any:
 
 def _complete_config(file: Path) -> None:
     whole = json.loads(file.read_bytes())
-    whole.pop("auto_map", None)  # the weights are in the native class, and no bundled code is copied
     config = whole.get("text_config", whole)
     # transformers 4 and llama.cpp's converter ignore rope_parameters, and would silently use the default rope.
     rope = config.get("rope_parameters") or {}
@@ -200,7 +209,7 @@ def _complete_config(file: Path) -> None:
         config["rope_theta"] = rope["rope_theta"]
         if rope.get("rope_type", "default") != "default":
             config["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
-    _write_json(file, whole)
+    write_json(file, whole)
 
 
 def _name_tokenizer(folder: Path) -> None:
@@ -210,16 +219,10 @@ def _name_tokenizer(folder: Path) -> None:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    _write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / "tokenizer_config.json", settings)
 
 
 def copy_companions(source: Source, folder: Path, patterns: tuple[str, ...]) -> None:
-    if origin := source.folder:
-        for file in filter(Path.is_file, (file for pattern in patterns for file in origin.glob(pattern))):
-            target = folder / file.relative_to(origin)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    for name, file in (matching(source.folder, patterns) if source.folder else {}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / name)

@@ -5,18 +5,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from torch import Tensor
 from transformers import ViTConfig
 from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPil
 
 from paredown.assembly import assemble
-from paredown.checkpoint.weights import explained
-from paredown.errors import ParedownError, first_line
+from paredown.checkpoint.opaque import IMAGENET
+from paredown.checkpoint.settings import check_sizes, quoted
+from paredown.checkpoint.shards import open_tensors
+from paredown.errors import ParedownError
 from paredown.models import Segmenter, SegmenterConfig
 
-_STATISTICS = {"vit": ((0.5,) * 3, (0.5,) * 3), "deit": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+_STATISTICS = {"vit": ((0.5,) * 3, (0.5,) * 3), "deit": IMAGENET}
+_MOST_BYTES, _MOST_ALIASES = 100_000, 20  # of variant.yml. Aliases of aliases multiply its size
 _HEAD_SIZE = 64  # of the decoder
 _NAMES = {
     ".blocks.": ".layers.",
@@ -47,19 +49,22 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequ
 
 def read_segmenter(file: Path) -> tuple[Any, Any]:
     """The model and its image processor."""
+    name = file.absolute().parent.name
     try:
-        variant = yaml.load(file.with_name("variant.yml").read_bytes(), _Loader)
+        variant = _read_variant(file.with_name("variant.yml"))
+        check_sizes(variant["net_kwargs"], f"The variant.yml of {name}")
         config, statistics = _config(variant), _STATISTICS[variant["net_kwargs"]["normalization"]]
-    except (yaml.YAMLError, LookupError, TypeError) as error:
+    except ParedownError:
+        raise
+    except Exception as error:  # config validation raises classes of its own
         raise ParedownError(
-            f"The variant.yml beside {file} is not Segmenter's: {first_line(error)}. Use the one published with it."
+            f"The variant.yml of {name} is not Segmenter's: {quoted(error)}. Use the one published with it."
         ) from error
-    with explained(str(file)):
-        tensors = dict(_renamed(torch.load(file, "cpu", weights_only=True)["model"]))
+    tensors = dict(_renamed(open_tensors(file, name, inside="model")))
     try:
         model = assemble(Segmenter, config, tensors)
     except AssertionError as error:
-        raise ParedownError(f"{file} does not match its variant.yml: {error}. Use both files of one model.") from error
+        raise ParedownError(f"{name} does not match its variant.yml: {error}. Use both files of one model.") from error
     model.name_or_path = str(file.parent)
     return model, window_processor(*statistics)
 
@@ -67,6 +72,12 @@ def read_segmenter(file: Path) -> tuple[Any, Any]:
 def window_processor(mean: Any, deviation: Any) -> Any:
     """It only normalises: an image is segmented in windows, and not squeezed into one."""
     return ViTImageProcessorPil(do_resize=False, image_mean=list(mean), image_std=list(deviation))
+
+
+def _read_variant(file: Path) -> Any:
+    if file.stat().st_size > _MOST_BYTES or (content := file.read_bytes()).count(b"*") > _MOST_ALIASES:
+        raise ValueError(f"it has more than {_MOST_BYTES:,} bytes or {_MOST_ALIASES} aliases")
+    return yaml.load(content, _Loader)
 
 
 def _config(variant: Mapping[str, Any]) -> SegmenterConfig:

@@ -1,54 +1,47 @@
 """A model as the user names it: a hub name, a folder, or one that is already loaded."""
 
 import copy
-import io
 import json
 import os
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
-from paredown.assembly import assemble, fill, outline, skeleton
+from paredown.assembly import outline, skeleton
+from paredown.checkpoint.adapters import has_adapter, merged_copy
 from paredown.checkpoint.chatting import for_drawing, live_model, name_tokens
+from paredown.checkpoint.companions import LICENCES
+from paredown.checkpoint.configs import OWN, QUANTIZERS, SPARSITY, already_quantized, model_class, quantization_of
 from paredown.checkpoint.delivery import RECORD
-from paredown.checkpoint.fetching import download_weights, fetch
-from paredown.checkpoint.layouts import LAYOUTS, Layout
-from paredown.checkpoint.processors import read_processor, split_processor
-from paredown.checkpoint.weights import Read, Weights, explained, false_tie, weight_files
+from paredown.checkpoint.fetching import NotFetched
+from paredown.checkpoint.loaders import Described, Loaded, Loader, Opaque, Quantized, load_opaque
+from paredown.checkpoint.locating import Place, folder_of, locate
+from paredown.checkpoint.processors import check_added_tokens, read_processor, read_tokenizer, split_processor
+from paredown.checkpoint.settings import quoted, read_json
+from paredown.checkpoint.stored import Checkpoint
+from paredown.checkpoint.weights import Read
 from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
 from paredown.data.samples import Encoder, digest
-from paredown.errors import ParedownError, first_line, require_packages
+from paredown.errors import ParedownError
 from paredown.families import family_of
 from paredown.family import Family, Shape
 from paredown.hardware import Hardware
-from paredown.paging import placed
 from paredown.shelf import as_bytes
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
 from paredown.tasks.pixels import Pixels
 
-# What travels unchanged from the source to every folder that is made from it.
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "*.tiktoken"),
-    *("vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-)
-LICENCES = ("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*")
-OTHER_FILES = ("generation_config.json", "*processor_config.json", *LICENCES)
-_OWN = "paredown_"  # how the model types of our own architectures start
-SPARSITY = "paredown_sparsity"  # a key of the config
-QUANTIZERS = {"int8": "torchao", "nf4": "bitsandbytes", "w4a16": "compressed-tensors"}
+__all__ = ["LICENCES", "QUANTIZERS", "SPARSITY", "Result", "Source"]
+
 _NO_TEXT = 2**31
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache"}  # keys of a config
 
@@ -78,59 +71,93 @@ class Source:
             if not model.output:
                 tokenizer, processor = model.tokenizer, model.processor
             model = model.output or model.model
-        if isinstance(model, str | os.PathLike) and (published := _segmenter_checkpoint(model)):
-            from paredown.checkpoint.segmenter import read_segmenter
-
-            model, processor = read_segmenter(published)
-        elif isinstance(model, str | os.PathLike) and _is_weight_file(file := Path(model).expanduser()):
-            model, processor = _opaque().read_cifar_resnet(file)
-        self.given_model = None if isinstance(model, str | os.PathLike) else model
-        self.is_stored = self.given_model is None  # just as it is, in files
-        self.layout: Layout | None = None  # for a checkpoint that is not in a native class
-        if self.given_model is None:
-            self.location = os.fspath(model)
-            config, self.layout = read_config(fetch(self.location, ("config.json",)) / "config.json", self.location)
-        elif is_transformers(model):
-            self.location, config = model.name_or_path, model.config
-        else:
-            raise ParedownError(
-                f"A {type(model).__name__} is not a model. Give a hub name, a folder or a loaded model."
-            )
-        self.name = public_name(self.location) or type(unwrapped(model)).__name__
-        named = type(model).__name__ if self.given_model is not None else (config.architectures or [None])[0]
-        family = family_of(config.model_type, self.name, named)
-        self.quantization = _quantization(config)
+        if isinstance(model, str | os.PathLike):
+            model, processor = _published_alone(folder_of(os.fspath(model)), processor)
+        self.checkpoint = Checkpoint(locate(model)) if isinstance(model, str) else None
+        self.given_model: Any = None if self.checkpoint else _plain(model)
+        self.location: str = model if self.checkpoint else self.given_model.name_or_path
+        self.layout = self.checkpoint and self.checkpoint.layout  # for one that is not in a native class
+        self.name = public_name(self.location) or type(unwrapped(self.given_model)).__name__
+        config = (self.checkpoint or self.given_model).config
+        self.quantization = quantization_of(config)
         if self.quantization not in QUANTIZERS:
             self.refuse_if_quantized()
-        if self.quantization and self.given_model is not None:
-            raise ParedownError(
-                f"{self.name} is already quantized. To run or measure it, give the folder that holds it."
-            )
+        family, kind = self._family_and_class(config)
         self.task: Task = TASKS[family.task]
         self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor, self.task.talks)
-        kind, published = model_class(family, config), config
-        if self.given_model is not None and not isinstance(model, kind):
-            raise ParedownError(f"{self.name} is not a {kind.__name__}. Load it with {self.task.loader.__name__}.")
-        if (
-            self.given_model is None
-            and not self.task.generates
-            and kind.__name__ not in (config.architectures or [kind.__name__])
-        ):
+        self._describe(family, kind, config)
+        if self.checkpoint and self.checkpoint.adapter:
+            spare = self.structure.spare
+            self._build(family, kind, self.checkpoint.adapted(self.structure, self.skeleton))
+            self.structure.spare = spare
+        self.loader = self._loader()
+
+    def _family_and_class(self, config: Any) -> tuple[Family, Any]:
+        named = (config.architectures or [None])[0] if self.checkpoint else type(self.given_model).__name__
+        family = family_of(config.model_type, self.name, named)
+        kind, task = model_class(family, config), TASKS[family.task]
+        if not self.checkpoint and not isinstance(self.given_model, kind):
+            raise ParedownError(f"{self.name} is not a {kind.__name__}. Load it with {task.loader.__name__}.")
+        if self.checkpoint and named and not task.generates and kind.__name__ not in config.architectures:
             raise ParedownError(
-                f"{self.name} is a {config.architectures[0]}. Of its family, only classifiers ({kind.__name__}) are "
-                "supported. Fine-tune it into one first."
+                f"{self.name} is a {named}. Of its family, only classifiers ({kind.__name__}) are supported. "
+                "Fine-tune it into one first."
             )
-        if family.live and self.given_model is not None:
-            self.given_model = live_model(family, model)
-        elif family.live:
-            config = family.live(config)
+        return family, kind
+
+    def _describe(self, family: Family, kind: Any, published: Any) -> None:
+        """Without the parts that it never calls."""
+        if family.live and not self.checkpoint:
+            self.given_model = live_model(family, self.given_model)
+        config = family.live(published) if family.live and self.checkpoint else published
         if self.layout and self.layout.processor and self.folder and (self.folder / "tokenizer.json").is_file():
             name_tokens(config, self.processor)
-        self.skeleton = self.given_model or (outline if family.opaque else skeleton)(kind, config)
-        self.structure = Structure(family, self.skeleton)
+        self._build(family, kind, config)
         if family.unused:
             self.structure.spare = skeleton(kind, published).num_parameters() - self.structure.count()
-        self.dtype: torch.dtype = model.dtype if self.given_model is not None else config.dtype or torch.float32
+
+    def _build(self, family: Family, kind: Any, config: Any) -> None:
+        try:
+            self.skeleton = self.given_model or (outline if family.opaque else skeleton)(kind, config)
+        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ParedownError(
+                f"No model can be built from the config.json of {self.name}: {quoted(error)}."
+            ) from error
+        self.structure = Structure(family, self.skeleton)
+
+    def _loader(self) -> Loader:
+        name, checkpoint, structure, given = self.name, self.checkpoint, self.structure, self.given_model
+        if not checkpoint:
+            return Opaque(name, lambda: given) if self.opaque else Loaded(name, structure, given, self.task.generates)
+        if self.quantization:
+            return Quantized(checkpoint, structure, self.quantization)
+        if self.opaque:
+            return Opaque(name, partial(load_opaque, checkpoint, structure))
+        return Described(name, structure, lambda: checkpoint.weights(structure).read)
+
+    def derived(self, config: Any, read: Read) -> "Source":
+        """The same model with another config, whose tensors `read` makes from this one's."""
+        other, structure = copy.copy(self), self.structure
+        other.structure = Structure(structure.family, skeleton(structure.kind, config))
+        other.loader, other.is_stored = Described(self.name, other.structure, lambda: read), False
+        for cached in ("read", "model", "fingerprint"):
+            vars(other).pop(cached, None)
+        return other
+
+    @cached_property
+    def is_stored(self) -> bool:
+        """Its weights are in files, just as they are used."""
+        return self.checkpoint is not None and not self.checkpoint.adapter
+
+    @property
+    def paths(self) -> list[str]:
+        """The folders and files that it is read from, which no output may replace."""
+        base = self.place and self.place.base
+        return [self.location, *([str(base.folder)] if base else [])]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.checkpoint or self.given_model).dtype
 
     @property
     def context(self) -> int:
@@ -141,7 +168,7 @@ class Source:
     @property
     def is_stock(self) -> bool:
         """It loads without paredown."""
-        return not self.structure.uneven and not self.structure.config.model_type.startswith(_OWN)
+        return not self.structure.uneven and not self.structure.config.model_type.startswith(OWN)
 
     @property
     def size(self) -> int:
@@ -170,7 +197,7 @@ class Source:
 
     def refuse_if_quantized(self) -> None:
         if self.quantization:
-            raise ParedownError(f"{self.name} is already quantized. Start from the model that it was made from.")
+            raise already_quantized(self.name, self.quantization)
 
     @property
     def sparsity(self) -> str | float | None:
@@ -206,14 +233,20 @@ class Source:
         return end_tokens(self, self.tokenizer) if self.writes else set()
 
     @cached_property
+    def place(self) -> Place | None:
+        """A loaded model may have come from one too."""
+        if self.checkpoint:
+            return self.checkpoint.place
+        with suppress(ParedownError):
+            return locate(self.location, any_folder=True) if self.location else None
+        return None
+
+    @cached_property
     def folder(self) -> Path | None:
         """Where its tokenizer, licence and card are. A model that was built in memory has none."""
-        try:
-            return fetch(self.location, (*TOKENIZER_FILES, *OTHER_FILES, "README.md")) if self.location else None
-        except ParedownError:
-            if self.given_model is None:
-                raise
-            return None
+        with suppress(*[NotFetched] * (not self.checkpoint)):  # a loaded one works without the hub
+            return self.place.companions() if self.place else None
+        return None
 
     @cached_property
     def processor(self) -> Any:
@@ -237,46 +270,23 @@ class Source:
             raise ParedownError(
                 f"The tokenizer has {tokenizer.vocab_size} tokens, but {self.name} knows {rows}. Use its own tokenizer."
             )
+        if self.checkpoint and self.checkpoint.adapter:
+            check_added_tokens(tokenizer, rows, self.name)
         return tokenizer
 
     def _read_tokenizer(self) -> Any:
         if self.task.talks:
             return self.processor.tokenizer
-        if self.folder is None or not any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES):
-            fix = "Add its files to the folder" if self.given_model is None else "Pass it as tokenizer="
-            raise ParedownError(f"{self.name} has no tokenizer. {fix}.")
-        if self.layout:
-            return self.layout.tokenizer(self.folder)
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, config=self.structure.config, trust_remote_code=False)
-        except (OSError, ValueError, ImportError) as error:
-            raise ParedownError(
-                f"The tokenizer of {self.name} cannot be loaded: {first_line(error)}. If it has no tokenizer.json, "
-                "run: pip install sentencepiece protobuf tiktoken"
-            ) from error
+        return read_tokenizer(self.folder, self.name, not self.checkpoint, self.structure.config, self.layout)
 
     @cached_property
     def read(self) -> Read:
         """Gives any of its tensors by name, in their stored precision. They must not be changed."""
-        if self.given_model is not None:
-            if self.task.generates and self.structure.config.tie_word_embeddings and not self.structure.tied:
-                raise false_tie(self.name)
-            return lambda names: {name: self.skeleton.get_parameter(name).detach().cpu() for name in names}
-        if self.opaque or self.quantization:
-            tensors = (self._load_quantized(unpacked=True) if self.quantization else self.model).state_dict()
-            return lambda names: {name: tensors[name] for name in names}
-        return Weights(self._with_weights(), self.name, self.structure, self.layout).read
+        return self.loader.reader()
 
     def weight_files(self) -> list[Path]:
-        with explained(self.name):
-            return weight_files(self._with_weights())
-
-    def _with_weights(self) -> Path:
-        folder = fetch(self.location, ("config.json",))
-        if not Path(self.location).expanduser().is_dir():
-            with explained(self.name):
-                download_weights(self.location, folder)
-        return folder
+        assert self.checkpoint and self.is_stored
+        return self.checkpoint.weight_files()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -289,9 +299,9 @@ class Source:
     @cached_property
     def record(self) -> dict[str, Any]:
         """Its paredown.json, if it is a folder that paredown wrote."""
-        with suppress(OSError, ValueError, TypeError):
-            if self.given_model is None:
-                return dict(json.loads((Path(self.location).expanduser() / RECORD).read_bytes()))
+        with suppress(ParedownError):
+            if self.checkpoint and not self.checkpoint.place.repository:
+                return read_json(self.checkpoint.place.folder / RECORD, self.name)
         return {}
 
     @cached_property
@@ -307,74 +317,25 @@ class Source:
     @cached_property
     def model(self) -> Any:
         """In its stored precision. Never changed: all work is done on copies."""
-        kind, config = self.structure.kind, self.structure.config
-        if self.quantization:
-            return self._load_quantized()
-        if self.opaque and self.given_model is not None:
-            return self.given_model
-        if self.opaque:
-            model = _opaque().load_opaque(kind, config, self._with_weights(), self.name)
-        else:
-            model = assemble(kind, config, self.read(chain(*self.structure.groups())))
-        model.name_or_path = self.location
-        return self._generating(model)
+        return self._finished(self.loader.model())
 
     @contextmanager
     def placed(self, hardware: Hardware, whole: bool = True) -> Iterator[Any]:
         """A frozen copy on the device. Unless it is `whole`, it holds one block at a time."""
-        if self.quantization:
-            yield self._load_quantized(True, dtype=hardware.dtype, device_map=hardware.device)
-            return
-        if self.opaque:  # it computes under autocast
-            yield hardware.place_exactly(self.model)
-            return
-        if whole and self.given_model is not None:
-            yield hardware.place(self.given_model)
-            return
-        with placed(self.structure, self.read, hardware, whole) as model:
-            yield self._generating(model)
+        with self.loader.placed(hardware, whole) as model:
+            yield self._finished(model)
 
-    def _load_quantized(self, unpacked: bool = False, **placement: Any) -> Any:
-        """transformers has no kernel for w4a16, and would otherwise unpack it in the first call of the whole model."""
-        require_packages(self.name, QUANTIZERS[str(self.quantization)], "accelerate")
-        if unpacked and self.quantization == "w4a16":
-            placement["quantization_config"] = import_module("transformers").CompressedTensorsConfig(dequantize=True)
-        folder = self._with_weights()
-        # It would warn that two such configs are merged, and compressed-tensors would draw bars of its own.
-        with explained(self.name), warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            model = self.structure.kind.from_pretrained(folder, **placement)
-        if self.quantization == "nf4" and isinstance(dtype := placement.get("dtype"), torch.dtype):  # it was ignored
-            for parameter in (each for each in model.parameters() if type(each) is torch.nn.Parameter):
-                parameter.data = parameter.data.to(dtype)
-            for module in (each for each in model.modules() if hasattr(each, "compute_dtype")):
-                module.compute_dtype = dtype
-        return self._generating(model.requires_grad_(False))
-
-    def _generating(self, model: Any) -> Any:
-        if self.generation_config is not None:
-            model.generation_config = copy.deepcopy(self.generation_config)
+    def _finished(self, model: Any) -> Any:
+        if model is not self.given_model:
+            model.name_or_path = self.location
+            if self.generation_config is not None:
+                model.generation_config = copy.deepcopy(self.generation_config)
         return model
 
 
 def load(source: Source, dtype: torch.dtype | str | None, device: Any) -> Any:
-    """Only parameters are cast: rotary frequencies need their precision."""
-    if source.quantization:
-        return source._load_quantized(dtype=dtype or "auto", device_map=device)
-    model = source.model
-    if dtype not in (None, "auto"):
-        model.config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        if source.opaque:
-            return model.to(device, model.config.dtype)
-        fill(model, {name: parameter.detach().to(model.config.dtype) for name, parameter in model.named_parameters()})
-    return model.to(device)
-
-
-def model_class(family: Family, config: Any) -> Any:
-    if family.kind is None:
-        return TASKS[family.task].classes[type(config)]
-    return getattr(
-        import_module("paredown.models" if config.model_type.startswith(_OWN) else "transformers"), family.kind
-    )
+    named = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    return source._finished(source.loader.load(named, device))
 
 
 def check_comparable(sources: Sequence[Source]) -> None:
@@ -383,43 +344,6 @@ def check_comparable(sources: Sequence[Source]) -> None:
         labels = other.structure.shape.get("num_labels")
         if other.task is not first.task or labels != first.structure.shape.get("num_labels"):
             raise ParedownError(f"{first.name} and {other.name} predict different things. Give models of one task.")
-
-
-def read_config(file: Path, location: str) -> tuple[Any, Layout | None]:
-    if not file.is_file():
-        raise ParedownError(f"{location} has no config.json. Give a model in transformers' format.")
-    try:
-        published = json.loads(file.read_bytes())
-        if layout := LAYOUTS.get(published.get("model_type")):
-            return layout.config(published), layout
-        if "pretrained_cfg" in published:
-            require_packages(f"{location} is a timm model, which", "timm")
-            published["model_type"] = "timm_wrapper"
-        if published.get("model_type") == "paredown_module":
-            raise ParedownError(
-                f"{location} holds the weights of a {published['module']}, whose code only you have. Build one, fill "
-                "it with safetensors.torch.load_model(module, 'model.safetensors'), and pass that with input_shape=."
-            )
-        # The family is checked first, so that an unknown one is never met with an offer to run its code.
-        family_of(published.get("model_type"), location)
-        if published["model_type"].startswith(_OWN):
-            import_module("paredown.models")
-        # Janus is published untied and without this key, which its config class takes for tied.
-        untied = published["model_type"] == "janus" and "tie_word_embeddings" not in published
-        settings = {"tie_word_embeddings": False} if untied else {}
-        return AutoConfig.from_pretrained(file, trust_remote_code=False, **settings), None
-    except ParedownError:
-        raise
-    except Exception as error:  # config validation raises classes of its own
-        raise ParedownError(f"The config.json of {location} is not valid: {first_line(error)}.") from error
-
-
-def _quantization(config: Any) -> str | None:
-    """Our name for what its library writes, or else the method's own."""
-    if not (settings := getattr(config, "quantization_config", None)):
-        return None
-    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-    return next((name for name, library in QUANTIZERS.items() if library == method), str(method))
 
 
 def is_transformers(model: Any) -> bool:
@@ -440,16 +364,27 @@ def _opaque() -> Any:
     return import_module("paredown.checkpoint.opaque")
 
 
-def _is_weight_file(path: Path) -> bool:
-    return (
-        path.is_file()
-        and path.suffix in (".safetensors", ".th", ".pt", ".pth")
-        and not path.with_name("config.json").exists()
-    )
+def _plain(model: Any) -> Any:
+    if not is_transformers(model):
+        raise ParedownError(f"A {type(model).__name__} is not a model. Give a hub name, a folder or a loaded model.")
+    if quantization_of(model.config):
+        name = public_name(model.name_or_path) or type(model).__name__
+        fix = (
+            "Give the folder of its adapter"
+            if has_adapter(model)
+            else "To run or measure it, give the folder that holds it"
+        )
+        raise ParedownError(f"{name} is already quantized. {fix}.")
+    return merged_copy(model) if has_adapter(model) else model
 
 
-def _segmenter_checkpoint(location: str | os.PathLike[str]) -> Path | None:
-    """Its authors publish a folder with checkpoint.pth and variant.yml."""
+def _published_alone(location: str, processor: Any) -> tuple[Any, Any]:
+    """The model and its processor, if it is one of those that come without a config.json. Else what was given."""
     path = Path(location).expanduser()
     file = path / "checkpoint.pth" if path.is_dir() else path
-    return file if file.suffix == ".pth" and file.is_file() and file.with_name("variant.yml").is_file() else None
+    if file.suffix == ".pth" and file.is_file() and file.with_name("variant.yml").is_file():
+        return import_module("paredown.checkpoint.segmenter").read_segmenter(file)
+    weights = path.is_file() and path.suffix in (".safetensors", ".th", ".pt", ".pth")
+    if weights and not path.with_name("config.json").exists():
+        return _opaque().read_cifar_resnet(path)
+    return location, processor

@@ -1,15 +1,17 @@
 """Image classifiers as students: the built-in ones, and how any takes its teacher's labels, size and normalisation."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paredown.checkpoint.configs import model_class
 from paredown.checkpoint.processors import same_pixels
-from paredown.checkpoint.source import Source, model_class, unwrapped
+from paredown.checkpoint.source import Source, unwrapped
 from paredown.errors import ParedownError, first_line
 from paredown.families import family_of
 
@@ -32,10 +34,17 @@ def built_in_config(name: str) -> Any:
     return getattr(models, kind)(num_labels=10, **settings)
 
 
-def new_model(config: Any, kind: str | None, name: str, seed: int, dtype: torch.dtype = torch.float32) -> Any:
-    """With random weights. `kind` is the name of its class, if that is not the family's usual one."""
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Leaves the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        yield
+
+
+def new_model(config: Any, kind: str | None, name: str, seed: int, dtype: torch.dtype = torch.float32) -> Any:
+    """With random weights. `kind` is the name of its class, if that is not the family's usual one."""
+    with seeded(seed):
         try:
             model = model_class(family_of(config.model_type, name, kind), config)._from_config(config, dtype=dtype)
         except (ValueError, RuntimeError, ImportError, TypeError) as error:
@@ -59,8 +68,7 @@ def untrained(name: str, seed: int) -> Source:
 def started_anew(teacher: Source, seed: int) -> Any:
     """A user's own module, with each layer reset as it knows how."""
     model = copy.deepcopy(teacher.model)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         for layer in unwrapped(model).modules():
             getattr(layer, "reset_parameters", lambda: None)()
     return model

@@ -1,89 +1,108 @@
 """Reads a checkpoint's tensors by name, a few at a time."""
 
-import json
-import pickle
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from paredown.checkpoint.layouts import Layout
-from paredown.errors import ParedownError, first_line
+from paredown.checkpoint.adapters import Adapter
+from paredown.checkpoint.configs import already_quantized
+from paredown.checkpoint.layouts import Layout, Origin
+from paredown.checkpoint.shards import PRECISIONS, is_mappable, open_tensors, outlines
+from paredown.errors import ParedownError
 from paredown.structure import Structure
 
 Read = Callable[[Iterable[str]], dict[str, Tensor]]
-# Each holds all tensors, or is the index of their shards. The first that exists is the checkpoint.
-ENTRIES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _BUFFERS = r"\.(inv_freq|position_ids|attn\.bias|attn\.masked_bias)$"  # which older transformers stored
+_PRETRAINING = r"^(cls|pooler|vocab_transform|vocab_layer_norm|vocab_projector)\."  # heads that a classifier replaces
+
+
+class Names:
+    """Where a model's parameters are in its files."""
+
+    def __init__(self, structure: Structure, layout: Layout | None) -> None:
+        self.structure, self.layout = structure, layout
+        self.present = {structure.family.stored_name(name): name for name in structure.weights}
+
+    def origin(self, name: str) -> Origin:
+        return self.layout.origin(name, self.structure.config) if self.layout else Origin(name, lambda tensor: tensor)
+
+    def modern(self, key: str) -> str:
+        """GPT-2 was published without its head, and so without a prefix. BERT's norms once had other names."""
+        key = key.replace("_orig_mod.", "")  # which torch.compile adds
+        if self.layout:
+            return key
+        key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        llava = re.sub(r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower.", key)  # by its age
+        names = (
+            self.present.get(each, each) for each in (f"{self.structure.kind.base_model_prefix}.{key}", llava, key)
+        )
+        return next((name for name in names if name in self.structure.weights), key)
 
 
 class Weights:
-    """Tensors are mapped from their files, so they take memory only while they are in use.
+    """Creating one checks the names and shapes of all tensors, without reading them.
 
     transformers fills missing tensors with random values and drops extra ones; here, both are errors.
     """
 
-    def __init__(self, folder: Path, name: str, structure: Structure, layout: Layout | None = None) -> None:
-        self.name, self.structure, self.layout = name, structure, layout
-        self.dtype = structure.config.dtype  # else that of the first tensor, as in transformers
+    def __init__(
+        self, files: list[Path], name: str, names: Names, dtype: torch.dtype, adapter: Adapter | None = None
+    ) -> None:
+        self.name, self.names, self.structure, self.dtype, self.adapter = name, names, names.structure, dtype, adapter
         self.files: dict[str, tuple[Path, str]] = {}  # by the tensor's present name: its file, and its name there
-        self.present = {structure.family.stored_name(name): name for name in structure.weights}
-        with explained(self.name):
-            for file in weight_files(folder):
-                self.files |= {self._modern(key): (file, key) for key in open_tensors(file)[0]}
-        origins = {name: self._origin(name)[0] for name in structure.weights}
-        ignored = "|".join(filter(None, (_BUFFERS, layout.ignored if layout else None, structure.family.unused)))
-        for name, owner in structure.tied.items():  # a checkpoint may hold either name, or both
-            if origins[name] in self.files:
-                self.files.setdefault(origins[owner], self.files[origins[name]])
-        self._require("missing", {origins[name] for name in origins.keys() - structure.tied} - self.files.keys())
-        self._require(
-            "unexpected", [key for key in self.files.keys() - origins.values() if not re.search(ignored, key)]
-        )
-        for name, owner in structure.tied.items():
-            if origins[name] in self.files and not torch.equal(*self.read([name, owner]).values()):
+        self.unmapped = lru_cache(1)(partial(open_tensors, name=name))  # such a file can only be read whole
+        found = {file: outlines(file, name) for file in files}
+        for file, tensors in found.items():
+            self.files |= {names.modern(key): (file, key) for key in tensors}
+        origins = {name: names.origin(name).name for name in self.structure.weights}
+        twins = {origins[name]: origins[owner] for name, owner in self.structure.tied.items()}
+        doubled = [name for name in self.structure.tied if origins[name] in self.files]
+        for one, other in (twins | (adapter.twins if adapter else {})).items():  # a file may hold either name, or both
+            if known := self.files.get(one) or self.files.get(other):
+                self.files = {one: known, other: known} | self.files
+        self._check_precisions(found, set(origins.values()))
+        self._check_names(set(origins.values()) - (twins.keys() - twins.values()), set(origins.values()))
+        shapes = {name: self._tensor(name, found.__getitem__).shape for name in origins}
+        require_shapes(self.name, {name: (shape, self.structure.tensor_shape(name)) for name, shape in shapes.items()})
+        for name in doubled:
+            if not torch.allclose(*self.read([name, self.structure.tied[name]]).values(), 0, 0, equal_nan=True):
                 raise false_tie(self.name)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        opened: dict[Path, Callable[[str], Tensor]] = {}
-        tensors = {}
-        with explained(self.name):
-            for name in names:
-                origin, take = self._origin(name)
-                file, key = self.files[origin]
-                if file not in opened:
-                    opened[file] = open_tensors(file)[1]
-                tensors[name] = take(opened[file](key))
-                self.dtype = self.dtype or tensors[name].dtype
-                tensors[name] = tensors[name].to(self.dtype)
-        self._require(
-            "mismatched", [n for n, tensor in tensors.items() if tensor.shape != self.structure.tensor_shape(n)]
+        opened = cache(self._open)
+        return {name: self._tensor(name, opened).to(self.dtype) for name in names}
+
+    def _open(self, file: Path) -> Mapping[str, Tensor]:
+        return open_tensors(file, self.name) if is_mappable(file) else self.unmapped(file)
+
+    def _tensor(self, name: str, opened: Callable[[Path], Mapping[str, Tensor]]) -> Tensor:
+        origin, take = self.names.origin(name)
+
+        def stored() -> Tensor:
+            file, key = self.files[origin]
+            return opened(file)[key]
+
+        return take(self.adapter.merged(origin, stored) if self.adapter else stored())
+
+    def _check_precisions(self, found: Mapping[Path, Mapping[str, Tensor]], wanted: set[str]) -> None:
+        for file, key in (self.files[origin] for origin in sorted(wanted & self.files.keys())):
+            if found[file][key].dtype not in PRECISIONS.values():
+                raise already_quantized(self.name, f"{key} holds integers or 8-bit numbers")
+
+    def _check_names(self, needed: set[str], known: set[str]) -> None:
+        adapter, layout, kind = self.adapter, self.names.layout, self.structure.kind
+        spare = _BUFFERS, layout and layout.ignored, self.structure.family.unused
+        ignored = "|".join(map(str, filter(None, (*spare, adapter and adapter.has_head and _PRETRAINING))))
+        missing = (key for key in needed - self.files.keys() if not (adapter and adapter.replaces(key)))
+        require_matching(self.name, kind, "missing", missing)
+        require_matching(
+            self.name, kind, "unexpected", (k for k in self.files.keys() - known if not re.search(ignored, k))
         )
-        return tensors
-
-    def _origin(self, name: str) -> tuple[str, Callable[[Tensor], Tensor]]:
-        return self.layout.origin(name, self.structure.config) if self.layout else (name, lambda tensor: tensor)
-
-    def _modern(self, key: str) -> str:
-        """GPT-2 was published without its head, and so without a prefix. BERT's norms once had other names."""
-        if self.layout:
-            return key
-        key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        prefixed = f"{self.structure.kind.base_model_prefix}.{key}"
-        nested = re.sub(
-            r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower.", key
-        )  # LLaVA's, by its age
-        known = (name for name in (prefixed, nested) if name in self.structure.weights)
-        return next(known, self.present.get(key, key))
-
-    def _require(self, fault: str, keys: Iterable[str]) -> None:
-        require_matching(self.name, self.structure.kind, fault, keys)
 
 
 def require_matching(name: str, kind: Any, fault: str, keys: Iterable[str]) -> None:
@@ -94,16 +113,27 @@ def require_matching(name: str, kind: Any, fault: str, keys: Iterable[str]) -> N
         )
 
 
-@contextmanager
-def explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ParedownError:
-        raise
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, ValueError, LookupError) as error:
-        raise ParedownError(
-            f"The weights of {name} cannot be read: {first_line(error)}. Download or copy them again."
-        ) from error
+def require_shapes(name: str, shapes: Mapping[str, tuple[Iterable[int], Iterable[int]]]) -> None:
+    """Each tensor's shape as it is, and as it should be."""
+    for key, (found, expected) in shapes.items():
+        if tuple(found) != tuple(expected):
+            raise ParedownError(
+                f"The tensor {key} of {name} has the shape {tuple(found)}, but its config implies {tuple(expected)}. "
+                "Use the config.json that was saved with these weights."
+            )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
+
+
+def require_finite(name: str, tensors: Mapping[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if not is_finite(tensor):
+            raise ParedownError(
+                f"The tensor {key} of {name} holds NaN or infinite values: its training diverged, or it overflowed "
+                f"{str(tensor.dtype).removeprefix('torch.')}. Use an earlier or more precise checkpoint."
+            )
 
 
 def false_tie(name: str) -> ParedownError:
@@ -111,20 +141,3 @@ def false_tie(name: str) -> ParedownError:
         f"The config of {name} ties its embeddings, but its weights hold two different ones. "
         "Set tie_word_embeddings to false."
     )
-
-
-def weight_files(folder: Path) -> list[Path]:
-    entry = next((folder / name for name in ENTRIES if (folder / name).is_file()), None)
-    if entry is None:
-        raise FileNotFoundError(f"there is no {ENTRIES[0]}")
-    if entry.suffix != ".json":
-        return [entry]
-    return [folder / Path(name).name for name in sorted(set(json.loads(entry.read_bytes())["weight_map"].values()))]
-
-
-def open_tensors(file: Path) -> tuple[Iterable[str], Callable[[str], Tensor]]:
-    if file.suffix == ".safetensors":
-        mapped: Any = safe_open(file, "pt")
-        return mapped.keys(), mapped.get_tensor
-    tensors = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
-    return tensors, tensors.__getitem__

@@ -45,6 +45,9 @@ IMAGE_FAMILIES: dict[str, dict[str | None, Family]] = {
 }
 
 
+GEMMA3_TEXT_KEYS = {"^language_model.": ""}  # without this mapping, transformers would fill in random weights
+
+
 def family_of(model_type: str | None, name: str, kind: str | None = None) -> Family:
     """`kind` is the name of the model's class."""
     kinds = IMAGE_FAMILIES.get(model_type or "", {})
@@ -56,8 +59,9 @@ def family_of(model_type: str | None, name: str, kind: str | None = None) -> Fam
         return kinds[kind or next(iter(kinds))]
     if model_type == "gemma3":
         raise ParedownError(
-            f"{name} is a Gemma 3 with a vision tower, which paredown does not support yet. "
-            "Give a text-only Gemma 3 (gemma3_text)."
+            f"{name} is a Gemma 3 with a vision tower, which paredown does not support. To take its language model "
+            "alone, pass or save what this gives: Gemma3ForCausalLM.from_pretrained(NAME, key_mapping="
+            f"{GEMMA3_TEXT_KEYS})"
         )
     if opaque := opaque_family(model_type or "", None):
         raise ParedownError(f"{name} is a {kind}. Of its family, paredown supports {opaque.kind}.")

@@ -11,7 +11,8 @@ from tokenizers import AddedToken, Tokenizer, processors
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerFast
 
-from paredown.errors import ParedownError, first_line
+from paredown.checkpoint.settings import quoted
+from paredown.errors import ParedownError
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -48,7 +49,7 @@ def native_config(kind: Any, published: dict, renamed: Mapping[str, str], **sett
     try:
         return kind(dtype=published.get("dtype") or published.get("torch_dtype"), **settings)
     except Exception as error:  # config validation raises classes of its own
-        raise ParedownError(f"The config.json is not valid: {first_line(error.__cause__ or error)}.") from error
+        raise ParedownError(f"The config.json is not valid: {quoted(error.__cause__ or error)}.") from error
 
 
 def locate(name: str, modules: Mapping[str, str], config: PretrainedConfig, grouped: bool) -> Origin:
@@ -85,7 +86,7 @@ def read_tokenizer_files(folder: Path) -> tuple[bytes, dict[str, Any], dict[int,
         return (folder / "tokenizer.model").read_bytes(), settings, added
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ParedownError(
-            f"The tokenizer in {folder} cannot be read: {first_line(error)}. "
+            f"The model's tokenizer cannot be read: {quoted(error)}. "
             "It needs the published tokenizer.model and tokenizer_config.json."
         ) from error
 

@@ -100,7 +100,7 @@ def read_tokenizer(folder: Path) -> Any:
     except ValueError:
         ranks = {}
     if not ranks.keys() >= set(letters.values()):
-        raise ParedownError(f"The tokenizer.model in {folder} is not GLM-4's list of ranks. Download or copy it again.")
+        raise ParedownError("The model's tokenizer.model is not GLM-4's list of ranks. Download or copy it again.")
     backend = Tokenizer(models.BPE(ranks, find_merges(ranks), ignore_merges=True))  # tiktoken looks a word up first
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [

@@ -17,7 +17,8 @@ from paredown.checkpoint.layouts.base import (
     spelling,
     stock_tokenizer,
 )
-from paredown.errors import ParedownError, first_line
+from paredown.checkpoint.settings import quoted
+from paredown.errors import ParedownError
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # What the bundled code assumes for a key that config.json lacks.
@@ -73,7 +74,7 @@ def find_origin(name: str, config: PretrainedConfig) -> Origin:
 def read_tokenizer(folder: Path) -> Any:
     """transformers' own conversion takes any text that spells a piece for that piece, even <0x41> for the letter A."""
     content, settings, added = read_tokenizer_files(folder)
-    pieces = _read_pieces(content, folder)
+    pieces = _read_pieces(content)
     # Chat tokens take over the ids of [UNUSED_TOKEN_n] pieces. Saving the bundled tokenizer lists those pieces again
     # after the last id, where the model has no embeddings.
     known = {piece.piece for piece in pieces}
@@ -97,7 +98,7 @@ def read_tokenizer(folder: Path) -> Any:
     return stock_tokenizer(backend, settings, added, start, end)
 
 
-def _read_pieces(content: bytes, folder: Path) -> Any:
+def _read_pieces(content: bytes) -> Any:
     try:
         protobuf = import_module("google.protobuf.message")
         schema = import_module("sentencepiece.sentencepiece_model_pb2")
@@ -109,7 +110,7 @@ def _read_pieces(content: bytes, folder: Path) -> Any:
         model = schema.ModelProto.FromString(content)
     except protobuf.DecodeError as error:
         raise ParedownError(
-            f"The tokenizer.model in {folder} cannot be read: {first_line(error)}. Download or copy it again."
+            f"The model's tokenizer.model cannot be read: {quoted(error)}. Download or copy it again."
         ) from error
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     differences = {
@@ -121,7 +122,7 @@ def _read_pieces(content: bytes, folder: Path) -> Any:
     for difference, found in differences.items():
         if found:
             raise ParedownError(
-                f"The tokenizer.model in {folder} {difference}, unlike that of InternLM2. Use the published one."
+                f"The model's tokenizer.model {difference}, unlike that of InternLM2. Use the published one."
             )
     return model.pieces
 

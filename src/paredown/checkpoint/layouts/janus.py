@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import JanusConfig, LlamaConfig, PretrainedConfig, PreTrainedTokenizerFast
 
 from paredown.checkpoint.layouts.base import NAMED_TOKENS, Layout, Origin, native_config, spelling
-from paredown.errors import ParedownError, first_line
+from paredown.checkpoint.settings import quoted
+from paredown.errors import ParedownError
 
 _TOWER = "siglip_large_patch16_384"
 # Sizes by their published keys. Without them, the defaults of transformers' configs hold, which are Janus-Pro's.
@@ -112,7 +113,7 @@ def read_processor(folder: Path) -> Any:
         side = pixels["image_size"]
     except Exception as error:  # the tokenizers library raises a plain one
         raise ParedownError(
-            f"The processor in {folder} cannot be read: {first_line(error)}. It needs the published tokenizer.json, "
+            f"The model's processor cannot be read: {quoted(error)}. It needs the published tokenizer.json, "
             f"{', '.join(names)}."
         ) from error
     tokenizer.add_bos_token = True
