@@ -203,6 +203,7 @@ def test_one_for_a_published_layout_has_the_published_names(make, logits, layer,
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"base_model_name_or_path": "./C:\\Users\\me\\llama"}, "its base llama cannot be found"),
         ({"peft_type": "IA3"}, "of the type IA3"),
         ({"init_lora_weights": "pissa"}, "sets init_lora_weights"),
         ({"layer_replication": [[0, 2], [1, 4]]}, "sets layer_replication"),

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paredown.assembly import outline
 from paredown.checkpoint.companions import CONFIG
 from paredown.checkpoint.configs import SPARSITY
 from paredown.checkpoint.locating import ADAPTER_CONFIG, Place
+from paredown.checkpoint.names import Names
 from paredown.checkpoint.settings import quoted, read_json
 from paredown.checkpoint.shards import open_tensors
 from paredown.errors import ParedownError
-from paredown.structure import Structure
 
 HEAD = "classifier.weight"
 # The settings of peft's LoraConfig that are followed here, that the tensors make plain, or that only training reads.
@@ -105,18 +106,14 @@ class Adapter:
     def has_head(self) -> bool:
         return HEAD in self.changes and self.changes[HEAD].replacement is not None
 
-    def fit(
-        self, structure: Structure, model: nn.Module, rename: Callable[[str], str], origin: Callable[[str], str]
-    ) -> Any:
-        """The config of the merged model, given the base on the meta device.
-
-        `rename` gives a name of the adapter's in the form that `origin` gives one of the model's.
-        """
-        self.changes = {rename(name): change for name, change in self.changes.items()}
-        known = {origin(name): name for name in (model.state_dict() if structure.family.opaque else structure.weights)}
-        for name in self.changes.keys() - known.keys():
-            if structure.family.unused and re.search(structure.family.unused, name):  # its part is never called
-                del self.changes[name]
+    def fit(self, names: Names, model: nn.Module, published: Any) -> Any:
+        """The config of the merged model, given the base on the meta device, and its config as it was published."""
+        structure = names.structure
+        self.changes = {names.modern(name): change for name, change in self.changes.items()}
+        known = {names.origin(name).name: name for name in model.state_dict()}
+        if structure.family.unused:  # a change of a part that is never called has no effect
+            for name in outline(structure.kind, published).state_dict().keys() - known.keys():
+                self.changes.pop(name, None)
         if strays := sorted(self.changes.keys() - known.keys()):
             raise ParedownError(
                 f"The adapter {self.name} changes {strays[0]}, which a {structure.kind.__name__} of its base does not "
@@ -124,11 +121,14 @@ class Adapter:
             )
         for name, change in self.changes.items():  # peft goes by the layer too, whatever fan_in_fan_out says
             change.transposed |= type(model.get_submodule(known[name].rpartition(".")[0])).__name__ == "Conv1D"
-        config = copy.deepcopy(structure.config)
+        return self._config(names, known)
+
+    def _config(self, names: Names, known: Mapping[str, str]) -> Any:
+        structure, config = names.structure, copy.deepcopy(names.structure.config)
         vars(config).pop(SPARSITY, None)  # the zeros are filled in
-        for head, embedding in structure.tied.items():
-            if origin(head) != origin(embedding) and not self._stay_tied(origin(embedding), origin(head)):
-                self.twins[origin(head)] = origin(embedding)
+        for head, embedding in names.twins.items():
+            if head != embedding and not self._stay_tied(embedding, head):
+                self.twins[head] = embedding
                 config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         for name, change in self.changes.items():
             weight = structure.weights.get(known[name])
@@ -223,11 +223,9 @@ def merged_copy(model: Any) -> Any:
             kind = "layer_replication" if settings.peft_type == "LORA" else settings.peft_type.value
             raise ParedownError(f"This model's adapter uses {kind}, which cannot be merged into its weights.")
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    # With tied adapters, peft keeps transposed views, which deepcopy refuses.
-    views = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
-    copies: dict[int, Any] = {
-        id(each): nn.Parameter(each.detach().to("cpu", copy=True), False) for each in (*model.parameters(), *views)
-    }
+    copies: dict[int, Any] = {id(p): nn.Parameter(p.detach().to("cpu", copy=True)) for p in model.parameters()}
+    # Those of a tied adapter hold views of its twin's parameters, which deepcopy refuses.
+    copies |= {id(layer.kwargs): layer.kwargs for layer in model.modules() if hasattr(layer, "kwargs")}
     model = copy.deepcopy(model, copies).cpu()
     tied = getattr(model.config, "tie_word_embeddings", False) and model.get_output_embeddings() is not None
     try:

@@ -61,7 +61,7 @@ class Repository:
                     return cls(name, folder, frozenset(file.name for file in folder.iterdir()), failure)
                 raise
             files = frozenset(file.rfilename for file in found.siblings or ())
-            return cls(name, _snapshot(name, revision, (*patterns, "README.md")), files)
+            return cls(name, _snapshot(name, revision, (*patterns, "README.md")), files)  # which nearly all have
 
     def fetch(self, patterns: tuple[str, ...]) -> None:
         with _explained(self.name):

@@ -86,10 +86,6 @@ class Source:
         self.task: Task = TASKS[family.task]
         self.given_tokenizer, self.given_processor = split_processor(tokenizer, processor, self.task.talks)
         self._describe(family, kind, config)
-        if self.checkpoint and self.checkpoint.adapter:
-            spare = self.structure.spare
-            self._build(family, kind, self.checkpoint.adapted(self.structure, self.skeleton))
-            self.structure.spare = spare
         self.loader = self._loader()
 
     def _family_and_class(self, config: Any) -> tuple[Family, Any]:
@@ -106,15 +102,17 @@ class Source:
         return family, kind
 
     def _describe(self, family: Family, kind: Any, published: Any) -> None:
-        """Without the parts that it never calls."""
+        """Without the parts that it never calls, and as any adapter leaves it."""
         if family.live and not self.checkpoint:
             self.given_model = live_model(family, self.given_model)
         config = family.live(published) if family.live and self.checkpoint else published
         if self.layout and self.layout.processor and self.folder and (self.folder / "tokenizer.json").is_file():
             name_tokens(config, self.processor)
         self._build(family, kind, config)
-        if family.unused:
-            self.structure.spare = skeleton(kind, published).num_parameters() - self.structure.count()
+        spare = skeleton(kind, published).num_parameters() - self.structure.count() if family.unused else 0
+        if self.checkpoint and self.checkpoint.adapter:
+            self._build(family, kind, self.checkpoint.adapted(self.structure, self.skeleton))
+        self.structure.spare = spare
 
     def _build(self, family: Family, kind: Any, config: Any) -> None:
         try:
@@ -152,7 +150,7 @@ class Source:
     @property
     def paths(self) -> list[str]:
         """The folders and files that it is read from, which no output may replace."""
-        base = self.place and self.place.base
+        base = self.checkpoint and self.checkpoint.place.base
         return [self.location, *([str(base.folder)] if base else [])]
 
     @property

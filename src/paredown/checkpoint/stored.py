@@ -10,8 +10,9 @@ from paredown.checkpoint.adapters import Adapter
 from paredown.checkpoint.companions import CONFIG
 from paredown.checkpoint.configs import quantization_of, read_config
 from paredown.checkpoint.locating import ADAPTER_CONFIG, BASE, Place
+from paredown.checkpoint.names import Names
 from paredown.checkpoint.shards import main_precision, outlines, weight_files
-from paredown.checkpoint.weights import Names, Weights
+from paredown.checkpoint.weights import Weights
 from paredown.errors import ParedownError
 from paredown.structure import Structure
 
@@ -52,8 +53,7 @@ class Checkpoint:
     def adapted(self, structure: Structure, skeleton: Any) -> Any:
         """The config after the adapter has changed the base that these describe."""
         assert self.adapter
-        names = Names(structure, self.layout)
-        return self.adapter.fit(structure, skeleton, names.modern, lambda name: names.origin(name).name)
+        return self.adapter.fit(Names(structure, self.layout), skeleton, self.config)
 
     def weights(self, structure: Structure) -> Weights:
         return Weights(self.weight_files(), self.base.name, Names(structure, self.layout), self.dtype, self.adapter)

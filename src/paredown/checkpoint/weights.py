@@ -11,37 +11,13 @@ from torch import Tensor
 
 from paredown.checkpoint.adapters import Adapter
 from paredown.checkpoint.configs import already_quantized
-from paredown.checkpoint.layouts import Layout, Origin
+from paredown.checkpoint.names import Names
 from paredown.checkpoint.shards import PRECISIONS, is_mappable, open_tensors, outlines
 from paredown.errors import ParedownError
-from paredown.structure import Structure
 
 Read = Callable[[Iterable[str]], dict[str, Tensor]]
 _BUFFERS = r"\.(inv_freq|position_ids|attn\.bias|attn\.masked_bias)$"  # which older transformers stored
 _PRETRAINING = r"^(cls|pooler|vocab_transform|vocab_layer_norm|vocab_projector)\."  # heads that a classifier replaces
-
-
-class Names:
-    """Where a model's parameters are in its files."""
-
-    def __init__(self, structure: Structure, layout: Layout | None) -> None:
-        self.structure, self.layout = structure, layout
-        self.present = {structure.family.stored_name(name): name for name in structure.weights}
-
-    def origin(self, name: str) -> Origin:
-        return self.layout.origin(name, self.structure.config) if self.layout else Origin(name, lambda tensor: tensor)
-
-    def modern(self, key: str) -> str:
-        """GPT-2 was published without its head, and so without a prefix. BERT's norms once had other names."""
-        key = key.replace("_orig_mod.", "")  # which torch.compile adds
-        if self.layout:
-            return key
-        key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        llava = re.sub(r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower.", key)  # by its age
-        names = (
-            self.present.get(each, each) for each in (f"{self.structure.kind.base_model_prefix}.{key}", llava, key)
-        )
-        return next((name for name in names if name in self.structure.weights), key)
 
 
 class Weights:
@@ -60,13 +36,13 @@ class Weights:
         for file, tensors in found.items():
             self.files |= {names.modern(key): (file, key) for key in tensors}
         origins = {name: names.origin(name).name for name in self.structure.weights}
-        twins = {origins[name]: origins[owner] for name, owner in self.structure.tied.items()}
+        twins = names.twins | (adapter.twins if adapter else {})
         doubled = [name for name in self.structure.tied if origins[name] in self.files]
-        for one, other in (twins | (adapter.twins if adapter else {})).items():  # a file may hold either name, or both
+        for one, other in twins.items():  # a file may hold either name, or both
             if known := self.files.get(one) or self.files.get(other):
                 self.files = {one: known, other: known} | self.files
         self._check_precisions(found, set(origins.values()))
-        self._check_names(set(origins.values()) - (twins.keys() - twins.values()), set(origins.values()))
+        self._check_names({origins[name] for name in origins.keys() - self.structure.tied}, set(origins.values()))
         shapes = {name: self._tensor(name, found.__getitem__).shape for name in origins}
         require_shapes(self.name, {name: (shape, self.structure.tensor_shape(name)) for name, shape in shapes.items()})
         for name in doubled:

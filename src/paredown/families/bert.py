@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from paredown.families.common import CLASSIC_DIMS, HEADS_FILL_STREAM, LABELS, linear, norms
+from paredown.families.common import CLASSIC_DIMS, HEADS_FILL_STREAM, LABELS, block_weights, linear, norms
 from paredown.family import Branch, Dim, Family, Tower
 
 _DIMS = CLASSIC_DIMS | {
@@ -12,11 +12,7 @@ _DIMS = CLASSIC_DIMS | {
 
 
 def _classifier(root: str, blocks: str, attention: Branch, mlp: Branch, pooler: str, dims: dict[str, Dim]) -> Family:
-    weights: dict[str, str] = {}
-    for branch, width in ((attention, "heads*head_dim"), (mlp, "mlp")):
-        weights |= linear(branch.output, "hidden", width) | norms(str(branch.sum_norm))
-        for reader in branch.readers:
-            weights |= linear(reader, width, "hidden")
+    weights = block_weights((attention, mlp), "")
     tower = Tower("text", blocks, "num_hidden_layers", weights, (attention, mlp), readers=(pooler, "classifier"))
     outer = {
         f"{root}.embeddings.word_embeddings.weight": "vocab, hidden",

@@ -55,9 +55,7 @@ _TEXT_BRANCHES = (
         ("intermediate", "output.dense"),
         ("intermediate.dense",),
         "output.dense",
-        None,
-        None,
-        "output.LayerNorm",
+        sum_norm="output.LayerNorm",
     ),
 )
 _CROSS_DIMS = {
