@@ -41,7 +41,7 @@ _ROLES = {
     r"\.modules_to_save(\..+)": ("whole", r"\1"),
     "": ("whole", ""),
 }
-_COMPLETE = ({"A", "B"}, {"A", "B", "magnitude"}, {"shift"}, set())  # the roles that may come together
+_COMPLETE = ({"A", "B"}, {"A", "B", "magnitude"}, {"shift"})  # the roles that may come together
 _BY_PEFT = "Load it with peft, save merge_and_unload() with save_pretrained, and give that folder."
 
 
@@ -179,7 +179,8 @@ class Adapter:
             return (patterns or {}).get(get_pattern_key(list(patterns or ()), name.rpartition(".")[0]), usual)
 
         parts, settings = change.tensors.keys() - {"whole", "base"}, self.settings
-        if parts not in _COMPLETE or ("A" in parts and bool(settings.get("use_dora")) != ("magnitude" in parts)):
+        half_dora = "A" in parts and bool(settings.get("use_dora")) != ("magnitude" in parts)
+        if half_dora or (parts and parts not in _COMPLETE):
             raise ParedownError(f"The adapter {self.name} lacks some of its tensors for {name}. Save or copy it again.")
         try:
             rank = setting(settings.get("rank_pattern"), settings.get("r", 8))

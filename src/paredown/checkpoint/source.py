@@ -75,10 +75,10 @@ class Source:
             model, processor = _published_alone(folder_of(os.fspath(model)), processor)
         self.checkpoint = Checkpoint(locate(model)) if isinstance(model, str) else None
         self.given_model: Any = None if self.checkpoint else _plain(model)
-        self.location: str = model if self.checkpoint else self.given_model.name_or_path
-        self.layout = self.checkpoint and self.checkpoint.layout  # for one that is not in a native class
+        self.location: str = model if self.checkpoint else model.name_or_path
+        self.layout = self.checkpoint.layout if self.checkpoint else None  # for one that is not in a native class
         self.name = public_name(self.location) or type(unwrapped(self.given_model)).__name__
-        config = (self.checkpoint or self.given_model).config
+        config = self._origin.config
         self.quantization = quantization_of(config)
         if self.quantization not in QUANTIZERS:
             self.refuse_if_quantized()
@@ -155,7 +155,11 @@ class Source:
 
     @property
     def dtype(self) -> torch.dtype:
-        return (self.checkpoint or self.given_model).dtype
+        return self._origin.dtype
+
+    @property
+    def _origin(self) -> Any:
+        return self.checkpoint or self.given_model
 
     @property
     def context(self) -> int:

@@ -46,7 +46,8 @@ class Weights:
         shapes = {name: self._tensor(name, found.__getitem__).shape for name in origins}
         require_shapes(self.name, {name: (shape, self.structure.tensor_shape(name)) for name, shape in shapes.items()})
         for name in doubled:
-            if not torch.allclose(*self.read([name, self.structure.tied[name]]).values(), 0, 0, equal_nan=True):
+            head, embedding = self.read([name, self.structure.tied[name]]).values()
+            if not torch.equal(head, embedding) and is_finite(embedding):  # NaN has a message of its own
                 raise false_tie(self.name)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
