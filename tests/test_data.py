@@ -83,9 +83,8 @@ def test_unclear_columns_are_listed_and_can_be_chosen(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3"),
-        ("a.txt", "text".encode("utf-16"), "UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "UTF-8"),
-        ("a.csv", b"A title\nid,text\n1,a\n", "line 2"),
+        ("a.csv", b"A title\nid,text\n1,a,b\n", "line 3"),
         ("a.parquet", b"not parquet", "cannot be read"),
         ("a.pdf", b"%PDF", r"\.jsonl"),
     ],

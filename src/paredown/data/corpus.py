@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from paredown.data.folders import Skipped
 from paredown.data.overlap import Overlap
-from paredown.data.reading import Reading
+from paredown.data.reading import Reading, counted
 from paredown.data.samples import Document, Encoder, Sample, count_tokens, digest, length, mixed, take
 from paredown.data.scenes import Scene, merged
 from paredown.errors import ParedownError
@@ -22,6 +23,7 @@ _NOISE_SHARE = 1 / 8
 _HELPING = 150_000  # tokens that are tokenized and shuffled together
 _MOST_VIEWS = 8  # of one image, in calibration
 _MOST_HELD = 3_000_000  # tokens; any more are counted and forgotten
+_REPEATED = "repeated rows or passages were used only once"
 
 Choice = Sequence[bool]  # for each of the first samples, whether it is used
 
@@ -170,17 +172,16 @@ def divide(
         )
     overlap = Overlap(document for reading in eval_data for document in reading.documents)
     taken: set[Document] = set()
-    sources, aside = [], [*overlap.documents]
+    sources, aside, repeats = [], [*overlap.documents], []
     # An image may be in several sources. It counts as the first one's, with all that they say about it.
     joined: dict[Any, Any] = {s: s for s in merged(d for each in data for d in each.documents if isinstance(d, Scene))}
     for reading in data:
         if not (documents := overlap.remove(joined.get(each, each) for each in reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
-        if removed := sum(map(length, reading.documents)) - sum(map(length, documents)):
-            fewer = len(reading.documents) - len(documents)
-            amount = f"{fewer:,} images" if isinstance(documents[0], Scene) else f"{removed:,} characters"
-            corpus.notes.append(f"{reading.name}: {amount} that are also in --eval-data were not used.")
-        if not (pieces := set(encoder.pieces(documents)) - taken):
+        corpus.notes += (f"{reading.name}: {note}." for note in counted(_overlapping(reading.documents, documents)))
+        pieces = set(found := list(encoder.pieces(documents))) - taken
+        repeats += [f"{reading.name}: {note}." for note in counted(Skipped({_REPEATED: len(found) - len(pieces)}))]
+        if not pieces:
             continue
         taken |= pieces
         # The order depends on the text alone, so every command holds out the same passages whatever its seed.
@@ -195,26 +196,29 @@ def divide(
         elif not eval_data:
             corpus.notes.append(f"{reading.name} is too small to hold a part out, so nothing is measured on it.")
         corpus.validation += _set_aside(parts, part, encoder, validation_tokens / len(data))
-        sources.append((list(parts), reading.later))
+        sources.append((list(parts), reading.later, _noting(corpus.notes, reading.name)))
         aside += ordered[: len(ordered) - len(sources[-1][0])]
         _usable(take(_encoded(sources[-1][0], encoder), 1), reading, encoder)
 
-    def samples(first: list[Document], later: Any, rng: random.Random) -> Iterator[Sample]:
+    def samples(first: list[Document], later: Any, note: Any, rng: random.Random) -> Iterator[Sample]:
         yield from _encoded(rng.sample(first, len(first)), encoder)
-        used = set(aside) if joined and later else taken
-        for window in later() if later else ():
-            pieces = [piece for piece in dict.fromkeys(encoder.pieces(overlap.remove(window))) if piece not in used]
+        used, skipped = set(aside) if joined and later else taken, Skipped()
+        for window in later(skipped) if later else ():
+            found = list(encoder.pieces(documents := overlap.remove(window)))
+            pieces = [piece for piece in dict.fromkeys(found) if piece not in used]
+            skipped.update(_overlapping(window, documents) + Skipped({_REPEATED: len(found) - len(pieces)}))
+            note(skipped)
             yield from _encoded(rng.sample(pieces, len(pieces)), encoder)
 
     def estimate(first: list[Document], later: Any) -> float:
         return math.inf if later else count_tokens(encoder.encode(some := first[:500])) * len(first) / len(some)
 
-    corpus.estimate = cache(lambda: sum(estimate(*source) for source in sources))
+    corpus.estimate = cache(lambda: sum(estimate(first, later) for first, later, _ in sources))
     corpus.held_out_prompts = {prompt for document in aside for prompt in _prompts(document)}
     barred = {sample for part in (*corpus.held_out.values(), corpus.validation) for sample in part}
     corpus.helpings = partial(_helpings, [partial(samples, *source) for source in sources], barred, seed)
     corpus.fingerprint = fingerprint.hexdigest()[:16]
-    corpus.notes += [note for reading in (*data, *eval_data) for note in reading.notes]
+    corpus.notes += [note for reading in (*data, *eval_data) for note in reading.notes] + repeats
     return corpus
 
 
@@ -240,6 +244,23 @@ def unique_name(name: str, taken: Iterable[str]) -> str:
         number += 1
         result = f"{name} ({number})"
     return result
+
+
+def _overlapping(documents: Sequence[Document], remains: Sequence[Document]) -> Skipped:
+    unit, measure = ("images", bool) if documents and isinstance(documents[0], Scene) else ("characters", length)
+    amount = sum(map(measure, documents)) - sum(map(measure, remains))
+    return Skipped({f"{unit} that are also in --eval-data were not used": amount})
+
+
+def _noting(notes: list[str], name: str) -> Callable[[Skipped], None]:
+    """Keeps the notes on a source's later windows at the counts of the pass that has gone furthest."""
+    most, start = Skipped(), f"{name}, after its first window: "
+
+    def note(skipped: Skipped) -> None:
+        most.update(skipped - most)
+        notes[:] = [each for each in notes if not each.startswith(start)] + [f"{start}{n}." for n in counted(most)]
+
+    return note
 
 
 def _usable(samples: list[Sample], reading: Reading, encoder: Encoder) -> list[Sample]:

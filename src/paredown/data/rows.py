@@ -1,48 +1,52 @@
 """From a row of a data set to a text or a chat."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from paredown.data.chats import CHATS, Chat, to_chat, to_text
+from paredown.data.chats import Chat, to_chat, to_text
+from paredown.data.columns import CHATS, LABELS, TEXTS, TURNS, TWO_TEXTS, cells_of, first_cell, listing, spelled
+from paredown.data.json_rows import unpacked
+from paredown.data.labels import to_label
 from paredown.data.samples import Example, Whole
 from paredown.errors import ParedownError
 
-_TEXTS = ("text", "content", "sentence")
-_TWO_TEXTS = (("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text", "text_pair"))
-_LABELS = ("label", "labels")
-_PAIRS = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-)
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")  # how a list of them starts, in a cell of a table
 
 
-def to_document(row: Any, column: str | None, where: str) -> str | Chat:
+def to_documents(rows: Iterable[tuple[str, Any]], column: str | None, prompts: bool) -> Iterator[str | Chat]:
+    """JSON may leave out an empty cell. It is put back, or an id might be taken for the row's text."""
+    empty: dict[Any, None] = {}
+    for where, row in rows:
+        if isinstance(row, dict) and row.keys() != empty.keys():
+            row, empty = (empty | row, empty) if row.keys() < empty.keys() else (row, dict.fromkeys(row))
+        yield (_to_prompt if prompts else _to_document)(row, column, where)
+
+
+def _to_document(row: Any, column: str | None, where: str) -> str | Chat:
     """An empty document stands for a row with nothing in it."""
     if not isinstance(row, Mapping):
         return _text_or_chat(row, where)
-    cells = {str(name).strip().lower(): value for name, value in row.items()}
+    cells = cells_of(row)
     document = _from_cells(row, cells, column, where)
-    label = next((cells[name] for name in _LABELS if name in cells), None)
+    label = first_cell(cells, LABELS)
     if not isinstance(document, str) or not document or not isinstance(label, int | float | str):
         return Whole(document) if type(document) is str else document
     example = document if isinstance(document, Example) else Example(document)
-    example.label = label if isinstance(label, str) else int(label) if float(label).is_integer() else str(label)
+    example.label = to_label(int(label) if isinstance(label, int) else label)  # classes go by number here
     return example
 
 
-def to_prompt(row: Any, column: str | None, where: str) -> Chat:
+def _to_prompt(row: Any, column: str | None, where: str) -> Chat:
     """A chat that awaits an answer. Any answer that the row has is dropped."""
-    cells = {str(name).strip().lower(): value for name, value in row.items()} if isinstance(row, Mapping) else {}
-    asked = next((prompt for prompt, _ in _PAIRS if prompt in cells), None)
+    cells = cells_of(row)
+    asked = next((prompt for prompt, _ in TURNS if prompt in cells), None)
     if asked and column is None and not cells.keys() & CHATS:
         document: str | Chat = (
             to_chat(cells[asked], where) if isinstance(cells[asked], list) else _question(cells, asked, where)
         )
     else:
-        document = to_document(row, column, where)
+        document = _to_document(row, column, where)
     if isinstance(document, str):
         document = (("user", document.strip()),)
     last = max((turn for turn, (role, content) in enumerate(document, 1) if role == "user" and content), default=0)
@@ -51,28 +55,32 @@ def to_prompt(row: Any, column: str | None, where: str) -> Chat:
 
 def _from_cells(row: Mapping[Any, Any], cells: dict[str, Any], column: str | None, where: str) -> str | Chat:
     if column is not None:
-        if column.strip().lower() not in cells:
-            raise ParedownError(f"{where} has no column {column!r}. Its columns are: {_names(row)}.")
-        return _text_or_chat(cells[column.strip().lower()], where)
+        if spelled(column) not in cells:
+            raise ParedownError(
+                f"{where} has no column {column!r}. Its columns are: {listing(row)}. Name one with --column."
+            )
+        return (_messages if spelled(column) in CHATS else _text_or_chat)(cells[spelled(column)], where)
     for name in CHATS:
-        if name in cells:
-            return _text_or_chat(cells[name], where)
-    for prompt, answer in _PAIRS:
+        if cells.get(name) is not None:
+            return _messages(cells[name], where)
+    for prompt, answer in TURNS:
         if prompt in cells and answer in cells:
             return _pair(cells, prompt, answer, where)
-    for names in _TWO_TEXTS:
-        if cells.keys() >= set(names):
+    for names in TWO_TEXTS:
+        if names[0] in cells and names[1] in cells:
             parts = tuple(to_text(cells[name], where) for name in names)
             example = Example("\n".join(parts).strip())
             example.parts = parts
             return example
-    named = [name for name in _TEXTS if name in cells]
-    strings = (name for name, value in cells.items() if isinstance(value, str) and name not in _LABELS)
-    candidates = named or list(cells if len(cells) == 1 else strings)
+    named = [name for name in TEXTS if name in cells]
+    strings = (name for name, value in cells.items() if isinstance(value, str) and name not in LABELS)
+    candidates = named or list(cells if len(cells) == 1 and not cells.keys() & LABELS else strings)
+    if not candidates and (cells.keys() <= set(LABELS) or None in cells.values()):
+        return ""
     if not named and len(candidates) != 1:
         raise ParedownError(
-            f"{where}: it is not clear which column holds the text. The columns are: {_names(row)}. "
-            "Name one with --column."
+            f"{where}: it is not clear which column holds the text. The columns are: {listing(row)}. "
+            "Name one with --column, or add a header if these are no names."
         )
     return _text_or_chat(cells[candidates[0]], where)
 
@@ -95,5 +103,7 @@ def _text_or_chat(value: Any, where: str) -> str | Chat:
     return to_chat(value, where) if isinstance(value, list) else to_text(value, where)
 
 
-def _names(row: Mapping[Any, Any]) -> str:
-    return ", ".join(repr(name)[:40] for name in list(row)[:20])
+def _messages(cell: Any, where: str) -> str | Chat:
+    if isinstance(cell, str) and _MESSAGES.match(cell) and isinstance(cell := unpacked(cell, where), str):
+        raise ParedownError(f"{where}: the messages are not JSON. Save the table as JSON Lines or Parquet.")
+    return _text_or_chat(cell, where)

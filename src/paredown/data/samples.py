@@ -76,6 +76,7 @@ class Encoder:
         self.tokenizer, self.length, self.ends = tokenizer, length, ends
         self.separator: list[int] = []  # follows the text of a row
         self.unanswered: set[int] = set()
+        self.too_short: set[str] = set()
         framed, plain = tokenizer("a")["input_ids"], self.ids("a")
         self.start: list[int] = framed[: framed.index(plain[0])] if plain else []  # GLM's is two tokens
 
@@ -86,8 +87,11 @@ class Encoder:
     @property
     def notes(self) -> list[str]:
         """On whatever it has left out."""
-        note = f"{self.skipped} chats were skipped: they have no answer within --seq-len {self.length}."
-        return [note] if self.skipped else []
+        counts = {
+            f"chats were skipped: they have no answer within --seq-len {self.length}.": self.skipped,
+            "rows were skipped: they are one token, which leaves nothing to predict.": len(self.too_short),
+        }
+        return [f"{count} {words}" for words, count in counts.items() if count]
 
     def nothing_in(self, name: str) -> str:
         """Why a source yields no sample."""
@@ -113,7 +117,9 @@ class Encoder:
         samples = []
         for document in documents:
             if isinstance(document, str):
-                samples += self._windows(document)
+                samples += (windows := self._windows(document))
+                if not windows and isinstance(document, Whole | Example):
+                    self.too_short.add(document)
             elif (sample := self._chat(document)).targets:
                 samples.append(sample)
             else:

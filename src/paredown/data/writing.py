@@ -94,6 +94,8 @@ def answerable(readings: Iterable[Reading], encoder: Encoder, corpus: Corpus) ->
         if len(fitting) < len(reading.documents):
             notes.append(f"{reading.name}: {len(reading.documents) - len(fitting)} prompts were {reason}.")
         notes += reading.notes
+        if repeated := len(fitting) - len(set(fitting) - prompts.keys()):
+            notes.append(f"{reading.name}: {repeated:,} repeated prompts were used only once.")
         prompts |= dict.fromkeys(fitting)
     if held_out := prompts.keys() & corpus.held_out_prompts:
         notes.append(f"{len(held_out)} prompts were not used, since they are also in the held-out data.")
