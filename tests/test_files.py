@@ -256,8 +256,8 @@ def test_unclear_columns_are_listed_under_a_title_too(title, save):
         (',text\n0,"Well, yes."\n1,No; never.\n2,Maybe.', 0),
         ('Title\ntext\n"Well, yes."\nNo; never.\nMaybe.', 1),
         ('review\n"Well, yes."\nNo; never.\nMaybe.', 1),
-        ('"Well, yes."\nNo; never.\nMaybe.', 0),
-        ("Well, yes.\nNo; never.\nMaybe.", 0),
+        ('"Well, yes."\nNo; never.\nMaybe.', 1),
+        ("Well, yes.\nNo; never.\nMaybe.", 1),
         ("sep=;\ntext\nWell, yes.\nNo; never.\nMaybe.", 1),
         ("text\nWell, yes.\ntext\nNo; never.\nMaybe.", 1),
     ],
@@ -265,6 +265,11 @@ def test_unclear_columns_are_listed_under_a_title_too(title, save):
 def test_a_single_column_loses_no_row(content, notes, save):
     reading = read(save("a.csv", content), None)
     assert (reading.documents, len(reading.notes)) == (["Well, yes.", "No; never.", "Maybe."], notes)
+
+
+@pytest.mark.parametrize("name", ["text", "review"])
+def test_a_last_row_with_a_delimiter_is_no_header(name, save):
+    assert documents(save("a.csv", f"{name}\nred; blue")) == ["red; blue"]
 
 
 def test_tsv_may_hold_bare_quotes(save):
@@ -386,6 +391,13 @@ def test_files_and_images_that_are_not_used_are_counted(save, tmp_path):
     assert notes() == ["1 files of other kinds were skipped.", "1 masks without an image were skipped."]
     save("a.csv", "image,caption\nimages/a.png,one\nimages/a.png,two")
     assert [note[:13] for note in notes()] == ["1 files of ot", "1 rows were j", "3 images that"]
+
+
+def test_the_splits_of_a_downloaded_data_set_of_images_are_not_mixed(save, tmp_path):
+    for split in ("train", "test"):
+        save(f"data/{split}-00000.parquet", parquet([{"image": {"bytes": IMAGES["grey"]}}]))
+    with pytest.raises(ParedownError, match="both train and test"):
+        read_scenes(str(tmp_path), None, None)
 
 
 GREY = numpy.tile(numpy.array([255, 255, 64, 128], dtype=numpy.uint8), (2, 1))

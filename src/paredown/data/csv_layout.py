@@ -12,7 +12,7 @@ from typing import Any
 from paredown.data.columns import KNOWN, spelled
 
 SAMPLE, _SAMPLED_ROWS = 500_000, 500  # characters and rows
-_MOST_ABOVE = 50  # rows above the header
+_MOST_ABOVE = {False: 50, True: 5}  # rows above the header, by whether it has a single column
 _NO_DELIMITER = "\0"  # which no text holds. In a single column, commas are text
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line
 _NAME = re.compile(r"(?![\d.]+\Z)[\w#][\w.#/()-]{0,39}( [\w#/()-]{1,20}){0,2}(?<!\.)")
@@ -36,7 +36,13 @@ class _Trial:
     header: list[str]
     hits: tuple[bool, int]
     sound: bool  # its quotes are in order
-    regular: float  # the share of rows that are as wide as the header
+    regular: float  # the share of the rows below that are as wide as the header
+
+    @property
+    def is_wide(self) -> bool:
+        """It has several columns, and not just a line of text with a comma."""
+        named = any(self.hits) or (not self.layout.above and are_names(self.header))
+        return len(self.header) > 1 and (named or self.regular >= 0.5)
 
 
 def layout_of(sample: str, tabs: bool, wanted: str | None) -> Layout:
@@ -46,8 +52,9 @@ def layout_of(sample: str, tabs: bool, wanted: str | None) -> Layout:
         delimiters, sample = declared[1], sample[declared.end() :]
     layouts = [*map(Layout, delimiters), *[Layout("\t", quoted=False)] * ("\t" in delimiters)]  # as GLUE's are
     trials = (_tried(layout, sample, wanted) for layout in layouts)
-    wide = [t for t in trials if len(t.header) > 1 and (any(t.hits) or t.regular >= 0.5 or are_names(t.header))]
-    best = max(wide, key=lambda t: (t.hits, t.sound, t.regular, len(t.header)), default=None)
+    best = max(
+        (t for t in trials if t.is_wide), key=lambda t: (t.hits, t.sound, t.regular, len(t.header)), default=None
+    )
     single = _tried(Layout(_NO_DELIMITER), sample, wanted)
     if tabs and not single.sound:
         single = _tried(Layout(_NO_DELIMITER, quoted=False), sample, wanted)
@@ -75,15 +82,17 @@ def _tried(layout: Layout, sample: str, wanted: str | None) -> _Trial:
         sound = text.tell() > SAMPLE - 10  # the sample may end inside a cell
     if not rows:
         return _Trial(layout, [], (False, 0), sound, 0)
-    place = _named_header(rows, wanted, 1 if layout.delimiter == _NO_DELIMITER else 2)
+    place = _named_header(rows, wanted, single=layout.delimiter == _NO_DELIMITER)
     place = _full_header(rows) if place is None else place
-    regular = sum(len(row) == len(rows[place]) for row in rows[place:]) / len(rows[place:])
+    below = rows[place + 1 :]
+    regular = sum(len(row) == len(rows[place]) for row in below) / max(1, len(below))
     return _Trial(replace(layout, above=place), rows[place], _hits(rows[place], wanted), sound, regular)
 
 
-def _named_header(rows: Sequence[list[str]], wanted: str | None, width: int) -> int | None:
-    """The row of at least that `width` with the most names that are known."""
-    places = (at for at, row in enumerate(rows[: _MOST_ABOVE + 1]) if len(row) >= width and any(_hits(row, wanted)))
+def _named_header(rows: Sequence[list[str]], wanted: str | None, single: bool) -> int | None:
+    """The row with the most names that are known."""
+    first = enumerate(rows[: _MOST_ABOVE[single] + 1])
+    places = (at for at, row in first if (single or len(row) > 1) and any(_hits(row, wanted)))
     heads = (at for at in places if not _is_data(rows, at, wanted))
     return max(heads, key=lambda at: (_hits(rows[at], wanted), filled(rows[at])), default=None)
 

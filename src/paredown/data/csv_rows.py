@@ -26,6 +26,7 @@ def csv_rows(file: File, column: str | None, skipped: Skipped) -> Iterator[tuple
         if are_names(header):
             skipped["first lines were taken for the name of a table's only column"] += 1
         else:
+            skipped["tables of one column had no header, so each line was read as a row"] += 1
             rows, header = itertools.chain([first], rows), ["text"]
     _check_names(header, wanted, where)
     names, width = [name if name.strip() else "" for name in header], len(header)

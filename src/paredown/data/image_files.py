@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +51,8 @@ def read_scenes(
 
         return (to_scene(row, column, where, found, **abilities) or () for where, row in rows(skipped))
 
-    reading = windowed(
-        source, [partial(scenes, *each) for each in openers], LOCAL_WINDOW, _OPEN_TABLES, notes, held_out
-    )
+    files = [partial(scenes, *opener) for opener in openers]
+    reading = windowed(source, files, LOCAL_WINDOW, _OPEN_TABLES, notes, held_out)
     if unnamed and not reading.later:
         reading.notes.append(f"{reading.name}: {len(unnamed):,} images that no table names were skipped.")
     _check_shuffled(source, reading)
@@ -80,18 +79,19 @@ def _local(path: Path, column: str | None, folder: Path | None, unread: Skipped)
             f"{path} holds no images, and this model reads them. {advice}Give a folder of images, or a file that holds "
             f"them or their paths: {', '.join(TABLES)}."
         )
-    texts = {file.with_suffix(""): file for file in others if file.suffix.lower() == ".txt" and not tables}
-    if not path.is_dir():  # one image
-        texts = {file.with_suffix(""): file for file in [path.with_suffix(".txt")] if file.is_file()}
-    captions = {file: texts[file.with_suffix("")] for file in pictures if file.with_suffix("") in texts}
+    captions = {} if tables else _caption_files(pictures, others)
     unread["files of other kinds were skipped"] += len(others - set(captions.values()))
     if not tables:
         return [(partial(_folder_rows, path, pictures, captions), Finder(path).find)], set()
-    finders = {root: Finder(root) for root in {folder or usual_root(file) for file in tables}}
-    openers: list[Opener] = [
-        (partial(_table_rows, file, column), finders[folder or usual_root(file)].find) for file in tables
-    ]
-    return openers, set(pictures)
+    finder = cache(Finder)  # each may list a large folder
+    openers = [(partial(_table_rows, file, column), finder(folder or usual_root(file)).find) for file in tables]
+    return [*openers], set(pictures)
+
+
+def _caption_files(pictures: list[Path], others: set[Path]) -> dict[Path, Path]:
+    texts = {file.with_suffix(""): file for file in others if file.suffix.lower() == ".txt"}
+    found = {file: texts.get(file.with_suffix("")) or file.with_suffix(".txt") for file in pictures}
+    return {file: text for file, text in found.items() if text.is_file()}
 
 
 def _check_shuffled(source: str, reading: Reading) -> None:
@@ -110,7 +110,9 @@ def _names_images(table: Path, column: str | None) -> bool:
 
 
 def _check_one_split(root: Path, files: list[Path]) -> None:
-    tops = {re.split(r"[-.]", file.relative_to(root).parts[0].lower())[0] for file in files} if root.is_dir() else set()
+    """A data set from the hub has its splits in data/."""
+    below = (file.relative_to(root).as_posix().lower().removeprefix("data/") for file in files if root.is_dir())
+    tops = {re.split(r"[-./]", name)[0] for name in below}
     if "train" in tops and (others := sorted(tops & _SPLITS - {"train"})):
         raise ParedownError(
             f"{root} holds both train and {others[0]}. Give the one as --data, and the other as --eval-data."
@@ -119,9 +121,8 @@ def _check_one_split(root: Path, files: list[Path]) -> None:
 
 def _is_table(file: Path) -> bool:
     name = plain_name(file).name
-    return name == _CAPTION_TABLE or (
-        ending(file) in TABLES and not (describes_data(file) or name.startswith("classes."))
-    )
+    beside = describes_data(file) or name.startswith("classes.")
+    return name == _CAPTION_TABLE or (ending(file) in TABLES and not beside)
 
 
 def _table_rows(file: Path, column: str | None, skipped: Skipped) -> Rows:

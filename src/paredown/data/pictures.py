@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy
 from PIL import Image, ImageOps
@@ -33,7 +32,7 @@ class Picture:
     def of(cls, content: bytes | Path, where: str) -> "Picture":
         """A damaged file is refused here, before any work, and without decoding it where its format allows."""
         with _opened(content, where) as image, _stream(content) as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
             file.seek(-2, io.SEEK_END)
             if image.format == "PNG":
                 image.verify()
@@ -76,17 +75,15 @@ def _eight_bits(image: Image.Image, sixteen: bool) -> Image.Image:
     values = numpy.nan_to_num(stored.astype(numpy.float32), copy=False, posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
     ranges = (65535,) if sixteen else (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    white = next(
-        (white for white in ranges if -0.25 * white <= low and high <= 1.25 * white), None
-    )  # filters overshoot
-    black, white = (0, white) if white else (low, max(high, low + 1))
+    holding = ((0.0, float(top)) for top in ranges if -0.25 * top <= low and high <= 1.25 * top)  # filters overshoot
+    black, white = next(holding, (low, max(high, low + 1)))
     grey = ((values - black) * (255 / (white - black))).round().clip(0, 255).astype(numpy.uint8)
     if isinstance(clear := image.info.get("transparency"), int):
         grey[stored == clear] = 255
     return Image.fromarray(grey)
 
 
-def _stream(content: bytes | Path) -> BinaryIO:
+def _stream(content: bytes | Path) -> io.BytesIO | io.BufferedReader:
     return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
 
 

@@ -5,7 +5,8 @@ from functools import cache
 
 from PIL import Image, ImageDraw
 
-from paredown.data.scenes import Picture, Scene, picture_of
+from paredown.data.pictures import Picture, picture_of
+from paredown.data.scenes import Scene
 
 BUILT_IN = "built-in prompts"
 # They suit any image.
