@@ -251,6 +251,18 @@ def test_a_quantized_base_is_refused_with_the_key_to_edit(adapter, tmp_path):
 def test_a_folder_with_a_model_and_an_adapter_is_ambiguous(adapter, tmp_path):
     toys.make_llama().save_pretrained(adapter)
     assert "both a whole model and an adapter" in refusal(adapter, tmp_path)
+    (adapter / "adapter_model.safetensors").unlink()
+    toys.make_tokenizer().save_pretrained(adapter)
+    stock = in_stock_layout(Source(adapter), tmp_path / "stock")
+    assert toys.same_weights(AutoModelForCausalLM.from_pretrained(stock.folder), toys.make_llama())
+
+
+def test_it_is_quantized_with_its_changes(adapter, data):
+    pytest.importorskip("torchao")
+    result = paredown.prune(adapter, keep="100%", quantize="int8", data=data, **toys.QUICK)
+    logits = result.model(IDS).logits
+    merged, base = ((paredown.load(f)(IDS).logits - logits).norm() for f in (adapter, adapter.with_name("base")))
+    assert merged < base / 10
 
 
 def test_a_loaded_prompt_is_refused():

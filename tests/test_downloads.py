@@ -190,6 +190,13 @@ def test_a_gated_model_needs_a_token(hub, monkeypatch):
     assert toys.same_weights(paredown.load("own/toy"), hub.model)
 
 
+@pytest.mark.parametrize(("status", "fix"), [(403, "HF_TOKEN"), (503, "Try again later")])
+def test_a_hub_that_refuses_or_is_down_is_quoted(status, fix, hub, monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda self: self.answer(status, {}))
+    found = refusal(hub)
+    assert f"answered with HTTP {status}" in found and fix in found
+
+
 @pytest.mark.parametrize("name", ["own/absent", "models/own/absent", "my model"])
 def test_an_unknown_name_is_explained(name, hub):
     assert "has none of that name" in refusal(hub, name)

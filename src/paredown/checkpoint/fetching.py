@@ -171,12 +171,8 @@ def _explanation(name: str, error: Exception) -> NotFetched:
         )
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
-        fix = (
-            "Check HF_TOKEN, or run: hf auth login"
-            if status in (401, 403)
-            else "Try again later, or check HF_ENDPOINT."
-        )
-        return NotFetched(f"{name} cannot be downloaded: {hub} answered with HTTP {status}. {fix}")
+        fix = "Check the name and HF_TOKEN." if status in (401, 403) else "Try again later, or check HF_ENDPOINT."
+        return NotFetched(f"The model {name} is no folder here, and {hub} answered with HTTP {status}. {fix}")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return NotFetched(
             f"The disk of the hub's cache is too full for {name}: {error.strerror}. Free some space, or set HF_HOME "

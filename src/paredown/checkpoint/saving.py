@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from paredown.assembly import skeleton
 from paredown.checkpoint.companions import OTHER_FILES, SETTINGS, TOKENIZER_FILES, matching
+from paredown.checkpoint.locating import ADAPTER_CONFIG
 from paredown.checkpoint.processors import changed, same_pixels
 from paredown.checkpoint.settings import shareable, write_json
 from paredown.checkpoint.source import Source, checksum, unwrapped
@@ -170,6 +171,7 @@ def save_companions(source: Source, folder: Path, tokenizer: Any = None, generat
 def in_stock_layout(source: Source, folder: Path) -> Source:
     """Itself if other programs can read its files. Otherwise a copy in that folder."""
     own = source.is_stored and source.place and source.folder == source.place.folder  # none of them had to be mended
+    own = own and not (source.weight_files()[0].parent / ADAPTER_CONFIG).exists()  # a leftover, which they would follow
     if own and not source.layout and not source.structure.family.unused:
         return source
     writer = Writer(folder, stored_name=source.structure.family.stored_name)
