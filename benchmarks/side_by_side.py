@@ -43,7 +43,7 @@ class Bench:
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         self.tests = [windows(read_text(name, "test"), tokenizer, options.windows) for name in options.test]
         self.encoder = Encoder(tokenizer, 1024)
-        self.questions = [evenly(read_choices(name), options.questions) for name in options.choices]
+        self.questions = [evenly(read_choices(name, []), options.questions) for name in options.choices]
         model = centre_logits(self.load(options.model))  # this also downloads it, outside any timing
         self.predictions = [predict(model, row).cpu() for row in self.tests[0]]
         self.search = functools.cache(

@@ -17,7 +17,8 @@ from paredown.checkpoint.source import Source
 from paredown.cli import main
 from paredown.commands.pictures import encoder_for
 from paredown.data.image_files import read_scenes
-from paredown.data.scenes import Scene, picture_of
+from paredown.data.pictures import picture_of
+from paredown.data.scenes import Scene
 from paredown.evaluation.texts import holds_answer
 from paredown.hardware import choose_hardware
 from paredown.options import DistillOptions

@@ -125,14 +125,14 @@ def test_a_tree_of_choices_gives_each_its_own_likelihood(family, tokenizer):
 )
 def test_questions_are_read_in_their_usual_forms(name, text, tmp_path):
     (tmp_path / name).write_text(text)
-    assert read_choices(tmp_path / name) == [Question("q", ("2", "1"), 1)]
+    assert read_choices(tmp_path / name, []) == [Question("q", ("2", "1"), 1)]
 
 
 def test_a_bad_question_is_named(tmp_path):
     good = {"question": "q", "choices": ["a", "b"], "label": 0}
     for bad, message in ((good | {"label": 2}, "needs two choices"), ({"text": "q"}, "is no multiple-choice")):
         with pytest.raises(ParedownError, match=f"line 2 {message}"):
-            read_choices(write_rows(tmp_path / "a.jsonl", [good, bad]))
+            read_choices(write_rows(tmp_path / "a.jsonl", [good, bad]), [])
 
 
 def test_intervals_hold_the_truth_in_nineteen_of_twenty_cases():

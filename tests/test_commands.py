@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import families
 import pytest
 import torch
 import toys
@@ -191,3 +192,9 @@ def test_bf16_is_used_only_where_the_cpu_has_it(feature, allowed, dtype, monkeyp
     monkeypatch.setattr("paredown.hardware._onednn_has_bf16", lambda: allowed)
     monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: True)
     assert choose_hardware("cpu").dtype == dtype
+
+
+def test_a_classifier_whose_few_distinct_rows_are_all_held_out_asks_for_more(data):
+    model, tokenizer = families.make("bert"), toys.make_wordpiece()
+    with pytest.raises(paredown.ParedownError, match="too small"):
+        paredown.prune(model, tokenizer=tokenizer, keep="75%", data=data, seq_len=8, device="cpu")

@@ -17,7 +17,7 @@ import paredown
 from paredown import ParedownError
 from paredown.checkpoint.source import Source
 from paredown.cli import main
-from paredown.data.scenes import picture_of
+from paredown.data.pictures import picture_of
 from paredown.deploy import gguf, llama_cpp, tracing
 from paredown.deploy.graphs import Graph
 from paredown.models import CifarResNet, CifarResNetConfig

@@ -352,7 +352,7 @@ def test_prompts_questions_classes_and_captions_are_read_like_any_data(way, save
 
 def test_a_gap_among_choices_does_not_shift_their_letters(save):
     with pytest.raises(ParedownError, match="line 2 needs two choices or more, none of them empty"):
-        read_choices(save("a.csv", "question,A,B,C,D,answer\nq,w,,y,z,C"))
+        read_choices(save("a.csv", "question,A,B,C,D,answer\nq,w,,y,z,C"), [])
 
 
 def test_whatever_is_dropped_is_counted_in_later_windows_too_and_never_quoted(tokenizer, save, monkeypatch):

@@ -17,7 +17,8 @@ from paredown import ParedownError
 from paredown.checkpoint.source import Source
 from paredown.data.corpus import divide
 from paredown.data.image_files import read_classes, read_scenes
-from paredown.data.scenes import Picture, Scene
+from paredown.data.pictures import Picture
+from paredown.data.scenes import Scene
 from paredown.evaluation import texts
 from paredown.evaluation.images import mean_iou
 from paredown.evaluation.ranking import recall

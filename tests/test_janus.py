@@ -16,7 +16,8 @@ from paredown.checkpoint.source import Source
 from paredown.cli import main
 from paredown.commands.pictures import encoder_for
 from paredown.commands.run import _job
-from paredown.data.scenes import Scene, picture_of, to_draw
+from paredown.data.pictures import picture_of
+from paredown.data.scenes import Scene, to_draw
 from paredown.evaluation.drawings import clip_score, diversity, frechet_distance
 from paredown.hardware import Hardware, choose_hardware
 from paredown.options import DistillOptions

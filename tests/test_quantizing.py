@@ -180,6 +180,7 @@ def test_mistakes_are_named_before_any_work(source, tmp_path, monkeypatch):
         "is for --to w4a16": lambda: paredown.quantize(source, to="int8", no_repair=True),
         "needs a stock shape": lambda: paredown.compress(source, keep=0.5, uneven=True, quantize="int8"),
         "a pattern such as 2:4": lambda: paredown.prune(source, sparsity="4:2"),
+        "logit_scale. Use w4a16": lambda: paredown.quantize(pictures.save("clip", tmp_path / "clip"), to="int8"),
         "is no stock model": lambda: paredown.quantize(pictures.save("segmenter", tmp_path), to="int8"),
     }.items():
         with pytest.raises(ParedownError, match=message):

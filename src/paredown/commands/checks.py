@@ -39,7 +39,8 @@ def check_data(options: JobOptions, source: Source, corpus: Corpus, room: Room, 
         raise ParedownError("finetune needs something to learn from. Give --data, or use distill with a teacher.")
     if options.own_tokens == 0 and not options.data:
         raise ParedownError("--own-tokens 0 leaves nothing to learn from. Give --data, or leave it out.")
-    if not room.writes and not (corpus.held_out and (corpus.validation or not (trains or source.task.sees))):
+    parts = corpus.held_out and (corpus.validation or not (trains or source.task.sees))
+    if not room.writes and not (parts and corpus.load(1)):
         raise ParedownError("The data is too small to hold a part out. Give more --data.")
     check_labels(options, source, corpus)
 

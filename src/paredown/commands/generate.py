@@ -10,8 +10,8 @@ from PIL import Image
 from paredown.checkpoint.source import Source
 from paredown.data.chats import Chat
 from paredown.data.decoding import decode
+from paredown.data.pictures import Picture, picture_of
 from paredown.data.samples import Encoder
-from paredown.data.scenes import Picture, picture_of
 from paredown.errors import ParedownError
 from paredown.hardware import Hardware, choose_hardware
 from paredown.options import GenerateOptions, refuse

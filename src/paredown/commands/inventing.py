@@ -13,8 +13,9 @@ from paredown.classifiers.objective import seeded
 from paredown.classifiers.replay import Replay, Settings
 from paredown.classifiers.subject import Subject
 from paredown.commands.work import Work
+from paredown.data.pictures import Picture, picture_of
 from paredown.data.reading import Reading
-from paredown.data.scenes import Picture, Scene, picture_of
+from paredown.data.scenes import Scene
 from paredown.data.subjects import drawing_prompts
 from paredown.progress import Advance
 from paredown.tasks.pixels import to_image

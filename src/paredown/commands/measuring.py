@@ -41,6 +41,7 @@ class Measuring:
     def run(self) -> None:
         first, hardware, protocol = self.models[0][1], self.room.hardware, self.record["protocol"]
         self.exam = exam = self._exam(first)
+        self.record["notes"] += self.syllabus.notes
         protocol |= {"seq_len": self.length, "held_out": exam.describe() | self.syllabus.describe()}
         protocol |= {"windows": self.options.windows} if first.task.generates else {}
         with ExitStack() as stack:

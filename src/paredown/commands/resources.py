@@ -108,7 +108,7 @@ def fit_memory(
     if (needed := fixed + activations * hardware.pass_tokens) > total:
         raise ParedownError(
             f"This needs about {format_bytes(needed)} of memory, and the device ({hardware}) has "
-            f"{format_bytes(total)}. Use a larger device."
+            f"{format_bytes(total)} for it. Use a larger device, or raise any --max-memory."
         )
     shelf = min(_SMALL * whole, 0.2 * (total - needed)) if hardware.is_cpu else 0.4 * free_ram()
     free = min(total, torch.cuda.mem_get_info(hardware.device)[0]) if hardware.device.type == "cuda" else 0

@@ -39,6 +39,7 @@ class Syllabus:
     depths: Sequence[float] = ()
     questions: dict[str, list[Question]] = field(default_factory=dict)  # by file
     harness: Harness | None = None
+    notes: list[str] = field(default_factory=list)  # on what was left out of those files
 
     @classmethod
     def of(
@@ -73,7 +74,7 @@ class Syllabus:
         files = [name for name in options.tasks if Path(name).expanduser().exists()]
         names = [name.strip() for listed in options.tasks if listed not in files for name in listed.split(",")]
         for name in files + list(filter(holds_choices, held_out)):
-            questions = read_choices(name)
+            questions = read_choices(name, self.notes)
             self.questions[unique_name(public_name(name), self.questions)] = evenly(questions, options.eval_samples)
         if names:
             self.harness = Harness(names, options.shots, options.eval_samples, options.seed)

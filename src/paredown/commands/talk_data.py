@@ -8,7 +8,7 @@ from typing import Any
 from paredown.checkpoint.source import Source
 from paredown.data.corpus import HELD_OUT_SHARE, Corpus
 from paredown.data.image_files import is_plain_text, read_scenes
-from paredown.data.reading import Reading, public_name, read
+from paredown.data.reading import Reading, read
 from paredown.data.samples import digest
 from paredown.data.scenes import Scene, to_draw
 from paredown.data.subjects import BUILT_IN, drawing_prompts
@@ -61,12 +61,18 @@ def mix(corpus: Corpus, eye: Listener) -> None:
     corpus.validation += [examples[kind] for kind in sorted(examples.keys() - {t.kind for t in corpus.validation})]
 
 
-def prompt_lines(name: str, column: str | None) -> list[str]:
-    return list(dict.fromkeys(chat[-1][1] for chat in read(name, column, prompts=True).documents))  # type: ignore[index]
+def distinct_prompts(name: str, column: str | None = None) -> Reading:
+    """Its documents are texts."""
+    reading = read(name, column, prompts=True)
+    texts = list(dict.fromkeys(chat[-1][1] for chat in reading.documents))  # type: ignore[index]
+    repeats = len(reading.documents) - len(texts)
+    notes = reading.notes + [f"{reading.name}: {repeats:,} prompts that repeat were used once."] * bool(repeats)
+    return Reading(reading.name, list(texts), notes)
 
 
 def _prompts(name: str, column: str | None) -> Reading:
-    return Reading(public_name(name), list(map(to_draw, prompt_lines(name, column))), [])
+    reading = distinct_prompts(name, column)
+    return replace(reading, documents=[to_draw(str(text)) for text in reading.documents])
 
 
 def _repeated(reading: Reading, barred: set[Any]) -> Reading:

@@ -7,7 +7,7 @@ import torch
 
 from paredown.checkpoint.processors import changed
 from paredown.checkpoint.source import Source
-from paredown.commands.talk_data import prompt_lines
+from paredown.commands.talk_data import distinct_prompts
 from paredown.errors import ParedownError, shareable
 from paredown.evaluation.drawings import DEFAULT_JUDGE, Judge
 from paredown.hardware import Hardware
@@ -43,7 +43,9 @@ def instruct(eye: Listener, options: DataOptions) -> None:
     eye.asks = isinstance(options, JobOptions)
     if isinstance(options, JobOptions):
         eye.rewrites = options.answers == "teacher"
-        eye.questions = prompt_lines(options.questions, None) if options.questions else eye.questions
+        if options.questions:
+            asked = distinct_prompts(options.questions)
+            eye.questions, eye.question_notes = list(map(str, asked.documents)), asked.notes
 
 
 def talk_defaults(options: JobOptions, eye: Listener, frozen: bool) -> dict[str, Any]:

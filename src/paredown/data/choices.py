@@ -29,7 +29,7 @@ def holds_choices(source: str) -> bool:
     return all(cells.keys() & names for names in (STEMS, KEYS)) and _choices(cells, where) is not None
 
 
-def read_choices(source: str, notes: list[str] | None = None) -> list[Question]:
+def read_choices(source: str, notes: list[str]) -> list[Question]:
     """Whatever is left out goes into the `notes`."""
     if not _is_file(source):
         raise ParedownError(f"{source} is no data file. Questions are rows of JSON Lines, JSON, CSV or Parquet.")
@@ -38,8 +38,7 @@ def read_choices(source: str, notes: list[str] | None = None) -> list[Question]:
     if not questions:
         raise ParedownError(f"{source} has no questions. Give a file with some, or leave it out.")
     skipped["empty rows were skipped"] += len(rows) - len(questions)
-    if notes is not None:
-        notes += (f"{public_name(source)}: {note}." for note in counted(skipped))
+    notes += (f"{public_name(source)}: {note}." for note in counted(skipped))
     return questions
 
 

@@ -13,6 +13,7 @@ from paredown.checkpoint.source import Source
 from paredown.deploy import llama_cpp
 from paredown.deploy.ollama import modelfile
 from paredown.deploy.pieces import as_sentencepiece
+from paredown.deploy.rounding import row_lengths
 from paredown.errors import ParedownError, require_packages
 from paredown.hardware import Hardware
 from paredown.losses import log_probabilities
@@ -48,11 +49,7 @@ def check_gguf(source: Source, kind: str) -> None:
             f"{source.name} cannot become GGUF: llama.cpp would take every {period}th layer for one with full "
             "attention, and silently get others wrong. Prune it without --for transformers."
         )
-    rows = {
-        structure.tensor_shape(name)[1]
-        for name in structure.names(part.tower)
-        if len(structure.weights[name].axes) == 2
-    }
+    rows = row_lengths(structure)
     if kind not in ("auto", *_PLAIN) and any(row % 32 for row in rows):
         raise ParedownError(
             f"--gguf-type {kind} needs rows that are multiples of 32, and {source.name} has {sorted(rows)}."

@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig, GenerationConfig, TorchAoConfig
 
 from paredown.checkpoint.saving import Saved, Writer, save_companions
 from paredown.checkpoint.source import QUANTIZERS, SPARSITY, Source, checksum
-from paredown.deploy.rounding import Method, Rounded, matrices, to_four_bits, to_sparse
+from paredown.deploy.rounding import Method, Rounded, matrices, row_lengths, to_four_bits, to_sparse
 from paredown.errors import ParedownError, require_packages
 from paredown.hardware import Hardware
 from paredown.tasks import Batch
@@ -29,6 +29,11 @@ def check_quantizable(source: Source, kind: str) -> None:
     if kind != "nf4" and not isinstance(source.skeleton.get_submodule(matrices(source.structure)[0]), nn.Linear):
         raise ParedownError(
             f"{QUANTIZERS[kind]} does not know the layers of {source.name}. Use nf4, or export to gguf."
+        )
+    if kind == "int8" and (loose := [name for name in source.structure.weights if "." not in name]):
+        raise ParedownError(
+            f"torchao cannot load a model with a parameter outside its modules, as {source.name} has in {loose[0]}. "
+            "Use w4a16 or nf4."
         )
     if not _layers(source, kind):
         raise ParedownError(f"nf4 needs widths that are multiples of 64, and {source.name} has none. Use int8.")
@@ -118,11 +123,7 @@ def _layers(source: Source, kind: str) -> list[str]:
 
 def _group(source: Source) -> int:
     """The largest that divides every row of the main tower."""
-    structure = source.structure
-    weights = (f"{name}.weight" for name in matrices(structure))
-    rows = {
-        structure.tensor_shape(name)[1] for name in weights if structure.weights[name].tower is structure.part().tower
-    }
+    rows = row_lengths(source.structure)
     if not (groups := [group for group in _GROUPS if not any(row % group for row in rows)]):
         raise ParedownError(
             f"w4a16 needs widths that are multiples of 32, and {source.name} has {sorted(rows)}. Use int8."

@@ -83,6 +83,12 @@ def matrices(structure: Structure) -> list[str]:
     return [name.removesuffix(".weight") for name in structure.matrices]
 
 
+def row_lengths(structure: Structure) -> set[int]:
+    """Of those in the main tower, or else in the widest."""
+    tower = structure.part().tower
+    return {structure.tensor_shape(name)[1] for name in structure.matrices if structure.weights[name].tower is tower}
+
+
 @torch.no_grad()
 def round_blocks(
     source: Source,

@@ -9,7 +9,7 @@ from more_itertools import sliced
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from paredown.data.scenes import Named
+from paredown.data.labels import Named
 from paredown.hardware import Hardware
 from paredown.losses import chunks, forward_kl, log_probabilities
 from paredown.progress import Advance

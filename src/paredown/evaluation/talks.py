@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from paredown.data.chats import Chat, first_request
-from paredown.data.scenes import Picture
+from paredown.data.pictures import Picture
 from paredown.data.subjects import SHOWN_DRAWINGS, shown_scenes
 from paredown.evaluation.drawings import Judge, clip_score, diversity, frechet_distance
 from paredown.evaluation.images import ImageExam

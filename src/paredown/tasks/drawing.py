@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from paredown.data.decoding import Context, choose
-from paredown.data.scenes import Picture
+from paredown.data.pictures import Picture
 from paredown.hardware import Hardware
 from paredown.progress import Advance
 from paredown.tasks.base import Batch

@@ -12,8 +12,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from paredown.data.labels import Named
+from paredown.data.pictures import Picture
 from paredown.data.samples import Encoder, Sample
-from paredown.data.scenes import Named, Picture, Scene
+from paredown.data.scenes import Scene
 from paredown.family import Tower
 from paredown.hardware import Hardware
 from paredown.progress import Advance

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
-from paredown.data.scenes import Named, Scene
+from paredown.data.labels import Named
+from paredown.data.scenes import Scene
 from paredown.hardware import Hardware
 from paredown.taps import Site, tap
 from paredown.tasks.base import Batch

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paredown.data.scenes import Picture
+from paredown.data.pictures import Picture
 from paredown.family import Tower
 from paredown.hardware import Hardware
 from paredown.shelf import Shelf

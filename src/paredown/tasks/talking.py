@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from paredown.data.chats import Chat
 from paredown.data.decoding import complete, decode
+from paredown.data.pictures import Picture
 from paredown.data.samples import Encoder, Sample
-from paredown.data.scenes import Picture, Scene
+from paredown.data.scenes import Scene
 from paredown.data.subjects import blank_picture
 from paredown.data.writing import most_rows, rows_of_length
 from paredown.hardware import Hardware

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from paredown.data.chats import Chat, first_request
 from paredown.data.dialogue import Dialogue
+from paredown.data.pictures import Picture
 from paredown.data.samples import Sample, digest
-from paredown.data.scenes import Picture, Scene
+from paredown.data.scenes import Scene
 from paredown.data.subjects import QUESTIONS, blank_picture
 from paredown.errors import ParedownError
 from paredown.options import DataOptions
@@ -81,6 +82,7 @@ class Listener(Eye):
         super().__init__(task, structure, processor.image_processor, processor.tokenizer, limit)
         self.whole, self.ends, self.context, self.augments = processor, ends, context, False
         self.caption_prompt, self.questions = DataOptions.caption_prompt, list(QUESTIONS)
+        self.question_notes: list[str] = []  # on what was left out of the user's
         self.asks = True  # the original is also asked `questions` about images that have only captions, or nothing
         self.rewrites = False  # and its answers replace the data's
         self.draw_share, self.guidance, self.seed = 0.0, DataOptions.guidance, 0
@@ -100,7 +102,11 @@ class Listener(Eye):
 
     @property
     def notes(self) -> list[str]:
-        return super().notes + [note for dialogue in self.dialogues.values() for note in dialogue.notes]
+        return (
+            super().notes
+            + self.question_notes
+            + [note for dialogue in self.dialogues.values() for note in dialogue.notes]
+        )
 
     @cached_property
     def appearance(self) -> str:
