@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 
 import chats
+import families
 import layouts
+import peft
 import pictures
 import torch
 import toys
@@ -130,6 +132,20 @@ def _pruned(path):
     paredown.prune(large, num_hidden_layers=3, data=text, effort="fast", output=path, **toys.QUICK)
 
 
+def _adapter(path):
+    _llama(base := path.with_name("base"))
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(paredown.load(base), adapter).save_pretrained(path)
+    replace(peft.PeftConfig.from_pretrained(path), base_model_name_or_path="base").save_pretrained(path)
+
+
+def _gemma_that_sees(path):
+    text = families.make("gemma3_text", max_position_embeddings=1024).config
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 32}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    toys.save(transformers.Gemma3ForConditionalGeneration(config), toys.make_tokenizer(), path)
+
+
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": _llama,
     "large": _llama,
@@ -137,6 +153,8 @@ STAND_INS = {
     "config.json": lambda path: toys.make_llama(**_SMALL, max_position_embeddings=1024).config.to_json_file(path),
     "openai-community/gpt2": partial(_language_model, model_type="gpt2", bos_token_id=0),
     "arcee-ai/AFM-4.5B": partial(_llama, model_type="arcee"),
+    "my-adapter": _adapter,
+    "google/gemma-3-4b-it": _gemma_that_sees,
     "THUDM/glm-4-9b-chat-1m": partial(layouts.make_chatglm, num_hidden_layers=8, seq_length=8192),
     "internlm/internlm2_5-1_8b": partial(layouts.make_internlm2, num_hidden_layers=24),
     "google/vit-base-patch16-224": partial(pictures.save, "vit"),
@@ -193,7 +211,8 @@ def variables():
     """Those that the Python examples take for granted."""
     torch.manual_seed(0)
     layers = torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten()
-    return {name: torch.nn.Sequential(*layers, torch.nn.Linear(12, 3)) for name in ("my_student", "my_teacher")}
+    models = {name: torch.nn.Sequential(*layers, torch.nn.Linear(12, 3)) for name in ("my_student", "my_teacher")}
+    return models | {"paredown": paredown, "transformers": transformers}
 
 
 def shrunk(options, source, student=None):

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import shlex
+import shutil
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import get_type_hints
@@ -165,7 +166,9 @@ def test_a_pages_examples_run_in_order(page, store, tmp_path, monkeypatch, capsy
             continue
         manual.lay_out(OUTPUT.sub("", text) + " large my.txt" * (language == "yaml"), store)
         outputs = [Path(name) for name in OUTPUT.findall(text)]
-        assert not any(path.exists() for path in outputs), text
+        for path in filter(Path.exists, outputs):  # a reference page's examples may each stand alone
+            assert not read(page).startswith(("# Guide", "# paredown")), f"{path} was written before: {text}"
+            shutil.rmtree(path)
         capsys.readouterr()
         made = RUNNERS[language](text, variables) or []
         printed = capsys.readouterr().out.strip()
