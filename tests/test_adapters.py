@@ -269,3 +269,16 @@ def test_a_loaded_prompt_is_refused():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(ParedownError, match="PROMPT_TUNING"):
         Source(peft.get_peft_model(toys.make_llama(), config))
+
+
+def test_its_base_cannot_be_the_output(adapter, data, tmp_path):
+    (recipe := tmp_path / "r.yaml").write_text("version: 1\nsteps: [prune: {keep: 50%}]")
+    given = {"output": tmp_path / "base" / "out", "overwrite": True}
+    for command in (
+        lambda: paredown.prune(adapter, keep="50%", data=data, **given),
+        lambda: paredown.evaluate(adapter, data=data, **given),
+        lambda: paredown.export(adapter, to="pt2", **given),
+        lambda: paredown.run(recipe, model=adapter, data=data, **given),
+    ):
+        with pytest.raises(ParedownError, match="overlaps"):
+            command()

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import paredown
 from paredown.calibration import Gram
-from paredown.checkpoint.source import QUANTIZERS
+from paredown.checkpoint.configs import QUANTIZERS
 from paredown.commands.resources import fit_memory
 from paredown.distillation.setup import choose_setup
 

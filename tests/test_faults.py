@@ -163,7 +163,7 @@ def test_no_token_text_or_folder_reaches_the_output_or_the_log(source, tmp_path,
     ("text", "shown", "shared"),
     [
         (f"Illegal header value b'Bearer {TOKEN}'", "Illegal header value b'Bearer ...'", "Illegal header value ..."),
-        ("404 for https://me:secret@mirror/a?Sig=12", "404 for https://...@mirror/a?", "404 for https:a?"),
+        ("404 for https://me:secret@mirror/a?Sig=12", "404 for https://...@mirror/a?", "404 for a"),
         ("The model's label 'my diary' is unknown", None, "The model's label ... is unknown"),
         ("no such file: /home/Zelda Quimby/notes/a.txt", None, "no such file: a.txt"),
         (r"cannot open C:\Users\zelda\a.txt, sorry", None, "cannot open a.txt, sorry"),

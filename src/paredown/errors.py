@@ -2,7 +2,9 @@
 
 import re
 from importlib.util import find_spec
+from pathlib import PureWindowsPath
 
+ROOT = r"(?:/|~/|[A-Za-z]:[\\/]+)"  # how an absolute path starts
 # The hub's tokens; whatever follows Bearer; and in an address, the user's password and a signed query.
 _SECRETS = re.compile(r"\bhf_\w{20,}|(?<=Bearer )[^\s'\"]+|(?<=://)[^/\s]+(?=@)|(?<=\w\?)\w[\w-]*=\S+")
 
@@ -17,10 +19,17 @@ def first_line(error: BaseException) -> str:
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
 
 
+def quoted(error: BaseException) -> str:
+    """The same with only the last part of each address and path."""
+    text = re.sub(r"\w+://\S*/([^\s?]*)\S*", r"\1", str(error)[:2000])
+    text = re.sub(rf"""(['"]){ROOT}.*?\1""", lambda path: PureWindowsPath(path[0][1:-1]).name, text)
+    text = re.sub(rf"(?<![\w.<]){ROOT}([^/\\:,;\n]+[/\\]+)+", "", text)
+    return first_line(ValueError(text) if text.strip() else error)
+
+
 def shareable(error: BaseException) -> str:
-    """For a record, which may be published: without this machine's folders, and without any value that it quotes."""
-    unquoted = re.sub(r"""(?<![\w'"])b?(['"]).*?(\1(?!\w)|$)""", "...", first_line(error))
-    return re.sub(r"(?<![\w.])(?:[A-Z]:|~)?(?:[/\\]+[^/\\:,;]+)+[/\\]", "", unquoted)
+    """For a record, which may be published: also without any value in quotes, which may be from the user's data."""
+    return re.sub(r"""(?<![\w'"])b?(['"]).*?(\1(?!\w)|$)""", "...", quoted(error))
 
 
 def require_packages(purpose: str, *packages: str) -> None:

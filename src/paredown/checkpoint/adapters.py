@@ -15,9 +15,9 @@ from paredown.checkpoint.companions import CONFIG
 from paredown.checkpoint.configs import SPARSITY
 from paredown.checkpoint.locating import ADAPTER_CONFIG, Place
 from paredown.checkpoint.names import Names
-from paredown.checkpoint.settings import quoted, read_json
+from paredown.checkpoint.settings import read_json
 from paredown.checkpoint.shards import open_tensors
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 
 HEAD = "classifier.weight"
 # The settings of peft's LoraConfig that are followed here, that the tensors make plain, or that only training reads.

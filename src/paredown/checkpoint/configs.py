@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from paredown.checkpoint.companions import CONFIG, readable
 from paredown.checkpoint.layouts import LAYOUTS, Layout
-from paredown.checkpoint.settings import check_sizes, inert, quoted, read_json
-from paredown.errors import ParedownError, require_packages
+from paredown.checkpoint.settings import check_sizes, inert, read_json
+from paredown.errors import ParedownError, quoted, require_packages
 from paredown.families import family_of
 from paredown.family import Family
 from paredown.tasks import TASKS

@@ -25,9 +25,8 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers
 from huggingface_hub.utils.tqdm import tqdm
 
-from paredown.checkpoint.settings import quoted
 from paredown.checkpoint.shards import listed_files
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 
 # A cached copy is good without its licence and card, which transformers never downloads, but not without these.
 _VITAL = ("config.json", "*_config.json", "tokenizer.json", "chat_template.*")

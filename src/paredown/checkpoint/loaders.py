@@ -15,10 +15,9 @@ import torch
 
 from paredown.assembly import assemble, fill
 from paredown.checkpoint.configs import QUANTIZERS
-from paredown.checkpoint.settings import quoted
 from paredown.checkpoint.stored import Checkpoint
 from paredown.checkpoint.weights import Read, false_tie, require_finite, require_matching, require_shapes
-from paredown.errors import ParedownError, require_packages
+from paredown.errors import ParedownError, quoted, require_packages
 from paredown.hardware import Hardware
 from paredown.paging import placed
 from paredown.structure import Structure

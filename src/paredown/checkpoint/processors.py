@@ -11,8 +11,7 @@ from transformers.utils import logging
 
 from paredown.checkpoint.companions import TOKENIZER_FILES, matching
 from paredown.checkpoint.layouts import Layout
-from paredown.checkpoint.settings import quoted
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 
 _NOT_TIMM = {"image_processor_filename": "preprocessor_config.json"}  # even where config.json has timm's settings
 

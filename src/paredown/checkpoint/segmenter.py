@@ -12,9 +12,9 @@ from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPi
 
 from paredown.assembly import assemble
 from paredown.checkpoint.opaque import IMAGENET
-from paredown.checkpoint.settings import check_sizes, quoted
+from paredown.checkpoint.settings import check_sizes
 from paredown.checkpoint.shards import open_tensors
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 from paredown.models import Segmenter, SegmenterConfig
 
 _STATISTICS = {"vit": ((0.5,) * 3, (0.5,) * 3), "deit": IMAGENET}

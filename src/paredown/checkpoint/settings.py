@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-from paredown.errors import ParedownError, first_line
+from paredown.errors import ROOT, ParedownError, quoted
 
 MOST_BYTES, MOST_NESTING = 100_000_000, 64
 # The most that a key may hold, by the first pattern that fits its name. Each is far above any published model's.
@@ -25,7 +25,6 @@ _NAMES_A_FILE = re.compile(r".*_file|vocab|merges")
 # These name code that is not copied, or tell of the machine on which the model was saved.
 _LOCAL = re.compile(r"auto_map|custom_pipelines|_?name_or_path|cache_dir|(hf_|hub_|use_auth_)?token")
 _USERS_TEXT = re.compile(r"id2label|label2id|label_.*|added_tokens_decoder|chat_template|.*_tokens?")
-_PATH = r"(?:/|~/|[A-Za-z]:[\\/])"
 _POINTER = b"version https://git-lfs"
 
 
@@ -87,15 +86,8 @@ def shareable(content: dict[str, Any]) -> dict[str, Any]:
     """Also without access tokens, paths and references to code."""
     return _without(
         inert(content),
-        lambda key, value: _LOCAL.fullmatch(key) or re.match(rf"{_PATH}.+[\\/]|hf_\w{{30}}", str(value)),
+        lambda key, value: _LOCAL.fullmatch(key) or re.match(rf"{ROOT}.+[\\/]|hf_\w{{30}}", str(value)),
     )
-
-
-def quoted(error: BaseException) -> str:
-    """A library's message, with only the last part of each path or address in it."""
-    text = re.sub(rf"(['\"]){_PATH}.*?\1", lambda path: PureWindowsPath(path[0][1:-1]).name, str(error))
-    text = re.sub(rf"(?:\w+://|(?<![\w.<]){_PATH})\S*[\\/]([^\s?]*)\S*", r"\1", text)
-    return first_line(ValueError(text) if text.strip() else error)
 
 
 def _without(content: Any, drops: Callable[[str, Any], Any]) -> Any:

@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from paredown.checkpoint.settings import first_bytes, quoted, read_json, refuse_pointer
-from paredown.errors import ParedownError
+from paredown.checkpoint.settings import first_bytes, read_json, refuse_pointer
+from paredown.errors import ParedownError, quoted
 
 # Each holds all tensors, or is the index of their shards. The first that exists is the checkpoint.
 ENTRIES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -18,20 +18,19 @@ from transformers import GenerationConfig, PreTrainedConfig
 from paredown.assembly import outline, skeleton
 from paredown.checkpoint.adapters import has_adapter, merged_copy
 from paredown.checkpoint.chatting import for_drawing, live_model, name_tokens
-from paredown.checkpoint.companions import LICENCES
 from paredown.checkpoint.configs import OWN, QUANTIZERS, SPARSITY, already_quantized, model_class, quantization_of
 from paredown.checkpoint.delivery import RECORD
 from paredown.checkpoint.fetching import NotFetched
 from paredown.checkpoint.loaders import Described, Loaded, Loader, Opaque, Quantized, load_opaque
 from paredown.checkpoint.locating import Place, folder_of, locate
 from paredown.checkpoint.processors import check_added_tokens, read_processor, read_tokenizer, split_processor
-from paredown.checkpoint.settings import quoted, read_json
+from paredown.checkpoint.settings import read_json
 from paredown.checkpoint.stored import Checkpoint
 from paredown.checkpoint.weights import Read
 from paredown.data.decoding import end_tokens
 from paredown.data.reading import public_name
 from paredown.data.samples import Encoder, digest
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 from paredown.families import family_of
 from paredown.family import Family, Shape
 from paredown.hardware import Hardware
@@ -39,8 +38,6 @@ from paredown.shelf import as_bytes
 from paredown.structure import Structure
 from paredown.tasks import TASKS, Task
 from paredown.tasks.pixels import Pixels
-
-__all__ = ["LICENCES", "QUANTIZERS", "SPARSITY", "Result", "Source"]
 
 _NO_TEXT = 2**31
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache"}  # keys of a config

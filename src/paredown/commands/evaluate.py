@@ -28,7 +28,8 @@ from paredown.tasks.talks import Listener
 def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     if not sources:
         raise ParedownError("No model was given. Name one or more to evaluate.")
-    delivery = Delivery(options.output, options.overwrite, [*(source.location for source in sources), *options.inputs])
+    inputs = [*(path for source in sources for path in source.paths), *options.inputs]
+    delivery = Delivery(options.output, options.overwrite, inputs)
     hardware, progress = choose_hardware(options.device, options.dtype), Progress(options.quiet)
     check_comparable(sources)
     record = new_record("eval", options, hardware)
@@ -60,6 +61,8 @@ def evaluate(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
         raise no_data(first)
     shots = unwritten(shot for part in held_out.values() for shot in part)
     with delivery:
+        for source in (each for each in sources if not each.quantization):
+            source.read([])  # a fault in the last one's weights must not wait for the measuring of the others
         if writes:
             with progress.stage("Writing data", tokens) as advance, first.placed(hardware, room.whole) as model:
                 rows = writing_rows(first, hardware, room.whole)

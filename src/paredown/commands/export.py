@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from paredown.checkpoint.companions import LICENCES
 from paredown.checkpoint.delivery import Delivery
 from paredown.checkpoint.saving import copy_companions, in_stock_layout, save_companions
-from paredown.checkpoint.source import LICENCES, Source
+from paredown.checkpoint.source import Source
 from paredown.commands.record import describe_model, new_record, repeat_command, write_record
 from paredown.deploy.gguf import check_gguf, export_gguf
 from paredown.deploy.graphs import check_graphs, graphs
@@ -78,7 +79,7 @@ def export(source: Source, options: ExportOptions) -> dict[str, Any]:
     record["repeat"] = repeat_command("export", [source.name], options, {})
     # A single file is made in a folder that is never delivered.
     with Delivery(
-        f"{path}.part" if single else options.output, options.overwrite, [source.location] * (not single)
+        f"{path}.part" if single else options.output, options.overwrite, source.paths * (not single)
     ) as delivery:
         source.read([])
         delivery.check_room(source.structure.count() * 4 * (2 if options.to == "gguf" else 1))

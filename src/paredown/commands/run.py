@@ -30,7 +30,7 @@ def run(recipe: Recipe, original: Source) -> Result:
     last = max(number for number, step in enumerate(recipe.steps, 1) if isinstance(step.options, JobOptions))
     final, team = replace(recipe.steps[last - 1].options, output=recipe.output), join_team()
     inputs = [name for step in recipe.steps for name in (*step.options.inputs, step.teacher or "")]
-    delivery = Delivery(recipe.output, final.overwrite, [original.location, *inputs], team)
+    delivery = Delivery(recipe.output, final.overwrite, [*original.paths, *inputs], team)
     _check(recipe, original)
     current, journal = original, Journal()
     records: list[dict[str, Any]] = []

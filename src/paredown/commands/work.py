@@ -37,7 +37,7 @@ class Work:
     def __init__(self, command: str, source: Source, student: Source | None, options: JobOptions) -> None:
         self.command, self.source, self.student, self.team = command, source, student, join_team()
         self.asked = self.options = options  # as given, and with all defaults
-        inputs = [source.location, self.base.location, *options.inputs]
+        inputs = [*source.paths, *self.base.paths, *options.inputs]
         self.delivery = Delivery(options.output, options.overwrite, inputs, self.team)
         hardware = choose_hardware(options.device, options.dtype, self.team)
         limits = [parse_bytes(options.max_memory, "--max-memory")] if options.max_memory else []

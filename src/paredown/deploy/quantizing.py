@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, GenerationConfig, TorchAoConfig
 
+from paredown.checkpoint.configs import QUANTIZERS, SPARSITY
 from paredown.checkpoint.saving import Saved, Writer, save_companions
-from paredown.checkpoint.source import QUANTIZERS, SPARSITY, Source, checksum
+from paredown.checkpoint.source import Source, checksum
 from paredown.deploy.rounding import Method, Rounded, matrices, row_lengths, to_four_bits, to_sparse
 from paredown.errors import ParedownError, require_packages
 from paredown.hardware import Hardware

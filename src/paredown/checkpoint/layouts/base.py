@@ -11,8 +11,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerFast
 
-from paredown.checkpoint.settings import quoted
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 

@@ -17,8 +17,7 @@ from paredown.checkpoint.layouts.base import (
     spelling,
     stock_tokenizer,
 )
-from paredown.checkpoint.settings import quoted
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # What the bundled code assumes for a key that config.json lacks.

@@ -9,8 +9,7 @@ from torch import Tensor
 from transformers import JanusConfig, LlamaConfig, PretrainedConfig, PreTrainedTokenizerFast
 
 from paredown.checkpoint.layouts.base import NAMED_TOKENS, Layout, Origin, native_config, spelling
-from paredown.checkpoint.settings import quoted
-from paredown.errors import ParedownError
+from paredown.errors import ParedownError, quoted
 
 _TOWER = "siglip_large_patch16_384"
 # Sizes by their published keys. Without them, the defaults of transformers' configs hold, which are Janus-Pro's.
