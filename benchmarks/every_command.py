@@ -55,14 +55,14 @@ def cases(files: argparse.Namespace) -> dict[str, Callable[[int], Call]]:
             [layers(CHAT, 2)],
             brief | {"data": files.chats, "tokens": 4000 * n, "languages": "off", "replies": 0},
         ),
-        "compress, 3k and 30k tokens in each stage": lambda n: (
+        "compress, 2k and 20k tokens in each stage": lambda n: (
             "compress",
             [SMALL],
-            text | brief | {"keep": "75%", "calibration_tokens": 3000 * n, "tokens": 3000 * n},
+            text | brief | {"keep": "75%", "calibration_tokens": 2000 * n, "tokens": 2000 * n},
         ),
-        "run, the same as a recipe": lambda n: (
+        "run, prune and distill on 1k and 10k tokens": lambda n: (
             "run",
-            [recipe(3000 * n)],
+            [recipe(1000 * n)],
             {"model": SMALL, "data": files.text} | out,
         ),
         "quantize --to w4a16, 2 and 20 layers": lambda n: (

@@ -250,6 +250,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused(source, tokenizer, tmp_path, 
     monkeypatch.setenv("PAREDOWN_LLAMA_CPP", str(tmp_path))
     pattern = families.make("gemma2", layer_types=["full_attention"] * families.make("gemma2").config.num_hidden_layers)
     for message, model in {
+        "sliding window of 5": families.make("mistral"),
         "silently get others wrong": pattern,
         "exactly as wide as hidden_size": families.make("qwen2", head_dim=4),
         "is no language model": families.make("bert"),

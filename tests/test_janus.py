@@ -272,3 +272,8 @@ def test_real_images_are_the_reference_of_fid_and_a_wrong_feature_model_is_refus
     assert quality(record, 1)["fid_to_first"] < 0.01 * quality(record, 2)["fid_to_first"]
     with pytest.raises(ParedownError, match="does not embed images and texts"):
         paredown.evaluate(folder, feature_model=pictures.save("vit", tmp_path / "vit"))
+
+
+def test_inspect_lists_parts_that_are_empty_or_unlike_each_other(folder, capsys):
+    main(["inspect", str(folder), "--keep", "80%"])
+    assert "vqmodel" in capsys.readouterr().out

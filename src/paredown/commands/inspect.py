@@ -56,7 +56,7 @@ def inspect(source: Source, options: InspectOptions) -> dict[str, Any]:
 
 def _tree(name: str, module: nn.Module) -> dict[str, Any]:
     children = list(module.named_children())
-    if isinstance(module, nn.ModuleList):  # a tower's blocks are all alike
+    if isinstance(module, nn.ModuleList) and len({repr(child) for child in module}) == 1:
         children = [(f"0-{len(module) - 1}, each", module[0])]
     return {
         "name": name,

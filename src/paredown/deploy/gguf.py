@@ -25,7 +25,7 @@ _PROBES = (
     "你好，世界。今日は晴れ。안녕 Привет 🙂",
     "A river starts as rain on a hill, gathers in streams, and runs through towns and fields down to the sea. " * 8,
 )
-_WRITTEN = 12  # tokens after each
+_WRITTEN, _COMPARED = 12, 512  # tokens after each, and in all
 _NEAR, _GARBLED = 0.15, 4.0  # nats: the mean gap that rounding may cause in 16 bits, and in a few
 _PERIODS = {"gemma2": 2, "gemma3_text": 6}  # of the layers with full attention, which llama.cpp takes for granted
 
@@ -48,6 +48,11 @@ def check_gguf(source: Source, kind: str) -> None:
         raise ParedownError(
             f"{source.name} cannot become GGUF: llama.cpp would take every {period}th layer for one with full "
             "attention, and silently get others wrong. Prune it without --for transformers."
+        )
+    if (window := _lost_window(source)) and window < _COMPARED:
+        raise ParedownError(
+            f"{source.name} cannot become GGUF: llama.cpp would ignore its sliding window of {window} tokens. "
+            "Export it to onnx."
         )
     rows = row_lengths(structure)
     if kind not in ("auto", *_PLAIN) and any(row % 32 for row in rows):
@@ -89,7 +94,17 @@ def export_gguf(source: Source, file: Path, kind: str, work: Path, hardware: Har
 def _losses(source: Source) -> list[str]:
     notes = ["GGUF keeps Janus's understanding only: llama.cpp cannot draw."] * source.task.draws
     notes += ["The mmproj file was only loaded. What it makes of an image is unverified."] * source.task.talks
+    if window := _lost_window(source):
+        notes.append(f"llama.cpp ignores the sliding window, so the file is right only up to {window:,} tokens.")
     return notes
+
+
+def _lost_window(source: Source) -> int | None:
+    """llama.cpp knows only Gemma's."""
+    config = source.structure.part().own_config
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if slides and config.model_type not in _PERIODS else None
+    return window if window and window < source.context else None
 
 
 def _as_expected(source: Source, folder: Path) -> Path:
@@ -136,7 +151,7 @@ def _pre_tokenizer(source: Source) -> str:
 @torch.no_grad()
 def _compare(source: Source, file: Path, most: float, hardware: Hardware, eyes: Path | None = None) -> dict[str, Any]:
     """llama.cpp writes greedily. The source then says how likely it finds each token, and which it would have taken."""
-    tokenizer, rows, room = source.tokenizer, [], min(512, source.context)
+    tokenizer, rows, room = source.tokenizer, [], min(_COMPARED, source.context)
     start = source.encoder(source.context).start if source.task.generates else []
     # The server refuses to send part of a character. So it is made to write a letter, and asked what was likeliest.
     letter = tokenizer("a", add_special_tokens=False)["input_ids"][-1]

@@ -4,9 +4,10 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -44,7 +45,8 @@ def _to_onnx(graph: Graph, file: Path, fused: bool) -> Callable[[Tensors], Tenso
     from transformers.exporters import OnnxConfig, OnnxExporter
 
     config = OnnxConfig(ort_fusions="cpu" if fused else None, **_settings(graph))
-    program = OnnxExporter().export_program(graph.module, dict(graph.examples[0]), config)[0]
+    with _matching_quickly():
+        program = OnnxExporter().export_program(graph.module, dict(graph.examples[0]), config)[0]
     for node in program.graph.all_nodes():  # stack traces, with this machine's paths
         node.metadata_props.clear()
     OnnxExporter.save_program(program, file)
@@ -57,6 +59,24 @@ def _to_onnx(graph: Graph, file: Path, fused: bool) -> Callable[[Tensors], Tenso
         return {each.name: torch.from_numpy(value) for each, value in zip(session.get_outputs(), found, strict=True)}
 
     return run
+
+
+def _matching_quickly() -> AbstractContextManager[Any]:
+    """To try a pattern of several outputs at a node, onnxscript lists all nodes, even where its operation is another.
+
+    That makes an export quadratic in the depth.
+    """
+    from onnxscript.rewriter.pattern import MatchResult, SimplePatternMatcher
+
+    match = SimplePatternMatcher.match
+
+    def guarded(self: Any, model: Any, graph: Any, node: Any, **options: Any) -> Any:
+        wanted = self.pattern.output_nodes[0].op_identifier()
+        if wanted and wanted[1] != node.op_type:
+            return MatchResult().fail("another operation")
+        return match(self, model, graph, node, **options)
+
+    return patch.object(SimplePatternMatcher, "match", guarded)
 
 
 def _to_pt2(graph: Graph, file: Path) -> Callable[[Tensors], Tensors]:

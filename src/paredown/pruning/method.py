@@ -191,7 +191,9 @@ class Pruning:
             return [None]
         if self.options.method != "obs" or not self.options.repair:
             return [Plan(indices={"hidden": sorted(self.axes.survey.scores.hidden.topk(size).indices.tolist())})]
-        return [*[self.axes.rotation(size)] * self.structure.family.rotates, self.axes.channels(size)]
+        # With LayerNorm and one matrix for both ends, as in GPT-2, a rotation wins only in a deep cut, and by little.
+        risky = not self.effort.trial and self.axes.survey.centred and bool(self.structure.tied)
+        return [*[self.axes.rotation(size)] * (self.structure.family.rotates and not risky), self.axes.channels(size)]
 
     def _try(
         self, design: Design, width: Plan | None, samples: Sequence[Sample], advance: Advance = unwatched
