@@ -90,15 +90,16 @@ def test_a_killed_run_harms_no_earlier_result_and_blocks_no_later_one(prune, sou
         prune(keep="50%", output=tmp_path / "b")
     assert {name: contents(tmp_path / name) for name in faults} == before
     main([*words, str(tmp_path / "a")])
-    assert f"unfinished work in {tmp_path / 'a.work'}" in capsys.readouterr().err
+    assert f"unfinished work in {tmp_path / 'a.work' / 'run-'}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("room", [100, 20_000, 100_000])
-def test_a_disk_that_fills_is_named_and_costs_nothing(room, prune, source, data, tmp_path, capsys):
+def test_a_disk_that_fills_is_named_and_costs_nothing(room, prune, source, data, tmp_path, capsys, monkeypatch):
     """A limit on the size of files makes the libraries' own writes fail."""
     prune(keep="75%")
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     words = ["--data", str(data), "--effort", "fast", "-o", str(tmp_path / "out"), "--overwrite", "--quiet"]
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which the limit would cut short
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(SystemExit, match="1"):
@@ -142,6 +143,16 @@ def test_a_finished_stage_outlives_a_fault_and_is_not_repeated(
     monkeypatch.setattr(Writer, "add", failing(AssertionError("saved again")))
     assert [m["name"] for m in paredown.compress(source, **options).record["models"]][1:] == ["pruned", "recovered"]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_stage_whose_folder_was_deleted_is_made_again(source, data, tmp_path, monkeypatch):
+    options = FAST | {"keep": "50%", "steps": 2, "data": data, "output": tmp_path / "out", "resume": True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Measuring, "run", failing(KeyboardInterrupt()))
+        paredown.compress(source, **options)
+    (staging,) = tmp_path.glob("out.work/*/output")
+    staging.rename(tmp_path / "taken")
+    assert toys.same_weights(paredown.compress(source, **options).model, paredown.load(tmp_path / "taken"))
 
 
 def test_no_token_text_or_folder_reaches_the_output_or_the_log(source, tmp_path, monkeypatch, capfd):

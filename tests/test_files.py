@@ -575,3 +575,41 @@ def test_what_is_past_a_limit_is_refused_within_caps_on_memory_and_time(save):
     assert done.returncode == 0, done.stderr[-2000:]
     for line, (_, message) in zip(done.stdout.splitlines(), cases.values(), strict=True):
         assert message in line
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        (",type,text\n0,text,hello\n1,code,there\n", "text"),
+        (",text\n0,hello\n1,there\n", "text"),
+        ("text,source,kind\nhello,content,question\nthere,web,answer\n", None),
+    ],
+)
+def test_a_row_whose_cells_are_names_of_columns_is_no_header(content, column, save):
+    assert documents(save("a.csv", content), column) == ["hello", "there"]
+
+
+def test_rows_of_different_kinds_may_follow_each_other(save):
+    rows = [{"instruction": "Hi", "output": "Hello", "text": "both"}, {"text": "alone"}]
+    assert documents(save("a.jsonl", json_lines(rows))) == [CHAT, "alone"]
+
+
+def test_chats_may_be_bare_lists_in_the_lines_of_a_json_file(save):
+    messages = [{"role": role, "content": content} for role, content in CHAT]
+    assert documents(save("a.json", json_lines([messages] * 2))) == [CHAT] * 2
+
+
+def test_a_cell_may_hold_choices_with_their_labels(save):
+    row = {"question": "q", "choices": json.dumps({"text": ["x", "y"], "label": ["A", "B"]}), "answer": "B"}
+    assert read_choices(save("a.csv", table([row])), []) == [Question("q", ("x", "y"), 1)]
+
+
+@pytest.mark.parametrize("place", [7, 400, 1300])
+def test_gb18030_may_be_nearly_all_ascii(place, save):
+    lines = [f"Line {number} of a plain report, with nothing odd in it." for number in range(3000)]
+    lines[place:place] = [
+        "今天天气很好，我们一起去公园散步。",
+        "这个模型太大了，需要压缩以后才能使用。",
+        "请把结果写在报告里。",
+    ]
+    assert documents(save("a.txt", "\n".join(lines).encode("gb18030"))) == ["\n".join(lines)]

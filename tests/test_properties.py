@@ -97,10 +97,11 @@ def test_layer_ranges_are_their_union_in_any_order(ranges, comma):
 @settings(seeded, max_examples=400)
 @given(COMMANDS, st.dictionaries(st.sampled_from([*OPTIONS, "teacher"]), VALUES, max_size=2))
 def test_any_step_is_refused_or_has_options_that_mean_the_same_again(file, command, options):
+    steps = []
     with suppress(ParedownError):
         steps = recipe_of(file, {"steps": ["prune", {command: options}]}).steps
-        for each in (step.options for step in steps):
-            assert build(type(each), json.loads(json.dumps(asdict(each), allow_nan=False))) == each
+    for each in (step.options for step in steps):
+        assert build(type(each), json.loads(json.dumps(asdict(each), allow_nan=False))) == each
 
 
 @settings(seeded, max_examples=200)
@@ -129,6 +130,13 @@ def test_only_its_user_lets_a_recipe_reach_beyond_a_new_folder(file, option):
             recipe_of(file, content)
     (step,), ((key, value),) = recipe_of(file, {"steps": ["distill"]}, **option).steps, option.items()
     assert getattr(step.options, key.replace("-", "_")) == value
+
+
+@pytest.mark.parametrize("output", ["../out", "/out", "~/out", "a/../../out"])
+def test_a_recipes_own_output_lies_below_the_current_folder(file, output):
+    with pytest.raises(ParedownError, match="give it as -o"):
+        recipe_of(file, {"steps": ["prune"], "output": output})
+    assert read_recipe(file, None, None, output, {}).output == output
 
 
 def test_a_recipe_past_its_limits_is_refused_with_little_memory_and_time(tmp_path):

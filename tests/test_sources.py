@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import shutil
 
 import chats
@@ -356,3 +357,18 @@ def test_the_advice_for_a_gemma_3_that_sees_works(tokenizer, tmp_path):
     saved = resaved(eval(advice, names), tmp_path / "out")
     assert toys.same_weights(saved.model.model, whole.model.language_model)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "gemma3_text"
+
+
+def test_a_token_under_any_key_and_a_path_in_a_list_are_left_out(folder, tmp_path):
+    edit(folder / "tokenizer_config.json", access_token="hf_" + "x" * 34, trained_on=["/home/someone/diary.txt"])
+    resaved(folder, tmp_path / "out")
+    assert not re.search("hf_x|diary", (tmp_path / "out" / "tokenizer_config.json").read_text())
+
+
+def test_files_may_be_links_to_their_namesakes_in_a_hidden_cache(model, folder, tmp_path):
+    (folder / "LICENSE-MODEL").write_text("terms")
+    cached = folder.rename(tmp_path / ".cache")
+    folder.mkdir()
+    for file in cached.iterdir():
+        (folder / file.name).symlink_to(file)
+    assert toys.same_weights(resaved(folder, tmp_path / "out").model, model)

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from paredown.errors import ParedownError
 
-_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_FULL = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, or write to")
+_FULL[errno.EFBIG] = "Its file system or ulimit allows no file so large, so write to"
 _NO_MEMORY = "can't allocate memory|not enough memory|out of memory|bad_alloc|Cannot allocate memory"
 
 
@@ -26,14 +27,16 @@ def explained_faults() -> Iterator[None]:
 
 def _explanation(error: Exception) -> Exception | None:
     """Libraries in Rust and C++ give the system's error only as text."""
-    cause = error.__cause__ if isinstance(error, ParedownError) else error  # ours may blame a file for it
-    text = str(cause)
-    if isinstance(cause, MemoryError) or re.search(_NO_MEMORY, text):
+    guessed = isinstance(error, ParedownError) and "memory" not in str(error)  # ours may blame a file for it
+    text = str(cause := error.__cause__ if guessed else error)
+    if isinstance(cause, MemoryError) or (not isinstance(cause, ParedownError) and re.search(_NO_MEMORY, text)):
         device = "The GPU" if re.search("CUDA|MPS|HIP", text) else "This machine"
         return ParedownError(
-            f"{device} ran out of memory. Close other programs, or plan for less with --max-memory or --seq-len."
+            f"{device} ran out of memory. Close other programs, or use shorter texts. A command that makes a model "
+            "can plan for less with --max-memory."
         )
-    for code, reason in ((code, os.strerror(code)) for code in _FULL if not isinstance(error, ParedownError)):
-        if code == getattr(error, "errno", None) or reason in text:
-            return OSError(code, f"The disk is full ({reason}). Free some space, or write to another disk.")
+    for code, advice in () if isinstance(error, ParedownError) else _FULL.items():
+        if code == getattr(error, "errno", None) or os.strerror(code) in text:
+            place = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
+            return OSError(code, f"The disk is full{place} ({os.strerror(code)}). {advice} another disk.")
     return None

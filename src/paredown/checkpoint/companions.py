@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import re
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -23,6 +22,7 @@ TOKENIZER_FILES = (
 LICENCES = ("LICEN[SC]E*", "[Ll]icen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*")
 OTHER_FILES = ("generation_config.json", "*processor_config.json", *LICENCES)
 COMPANIONS = (CONFIG, CARD, *TOKENIZER_FILES, *OTHER_FILES)
+_USUAL = r"(?i:(licen[sc]e|notice|use_policy)(-\w+)?(\.txt|\.md)?)|\w+_config\.json|.*\.(tiktoken|jinja)"
 SETTINGS = (CONFIG, "*_config.json", "special_tokens_map.json")  # whose keys transformers acts on
 
 
@@ -84,12 +84,12 @@ def _belongs(target: Path, folder: Path, key: str) -> bool:
     """Caches link to files that are named by their hash, and people to the same file of another model."""
     if re.search(r"[0-9a-f]{30}", target.name):
         return True
-    way = Path(os.path.relpath(target, folder))
-    hidden = any(part.startswith(".") and part != ".." for part in way.parts)  # .git/config may hold a token
-    usual = key in COMPANIONS or re.fullmatch(
-        r"(LICEN[SC]E|NOTICE|USE_POLICY)(\.txt|\.md)?|\w+_config\.json|.*\.tiktoken", key
-    )
-    return not hidden and (".." not in way.parts or bool(usual and target.name == key))
+    if target.is_relative_to(folder):
+        return not any(
+            part.startswith(".") for part in target.relative_to(folder).parts
+        )  # .git/config may hold a token
+    usual = key in COMPANIONS or re.fullmatch(_USUAL, key)
+    return bool(usual) and target.name == Path(key).name
 
 
 def _overlaid(base: dict[str, Path], adapter: Path, name: str) -> dict[str, Path]:

@@ -29,7 +29,10 @@ from paredown.checkpoint.shards import listed_files
 from paredown.errors import ParedownError, quoted
 
 # A cached copy is good without its licence and card, which transformers never downloads, but not without these.
-_VITAL = ("config.json", "*_config.json", "tokenizer.json", "chat_template.*")
+_VITAL = (
+    *("config.json", "tokenizer.json", "chat_template.jinja", "chat_template.json"),
+    *(f"{part}_config.json" for part in ("tokenizer", "generation", "preprocessor", "processor")),
+)
 
 
 class NotFetched(ParedownError):

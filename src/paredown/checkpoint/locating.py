@@ -74,7 +74,7 @@ def _is_adapter(place: Place) -> bool:
     if whole and ADAPTER_CONFIG in files and files.intersection(ADAPTER_ENTRIES):
         raise ParedownError(
             f"{place.name} holds both a whole model and an adapter, which may or may not be merged into it already. "
-            "Give a folder with only one of them."
+            "Give a folder with only one of them; from the hub: hf download NAME --exclude 'adapter_*' --local-dir DIR"
         )
     if not whole and ADAPTER_CONFIG in files:
         return True

@@ -25,6 +25,7 @@ _NAMES_A_FILE = re.compile(r".*_file|vocab|merges")
 # These name code that is not copied, or tell of the machine on which the model was saved.
 _LOCAL = re.compile(r"auto_map|custom_pipelines|_?name_or_path|cache_dir|(hf_|hub_|use_auth_)?token")
 _USERS_TEXT = re.compile(r"id2label|label2id|label_.*|added_tokens_decoder|chat_template|.*_tokens?")
+_TOKEN = r"hf_\w{30}"
 _POINTER = b"version https://git-lfs"
 
 
@@ -86,17 +87,22 @@ def shareable(content: dict[str, Any]) -> dict[str, Any]:
     """Also without access tokens, paths and references to code."""
     return _without(
         inert(content),
-        lambda key, value: _LOCAL.fullmatch(key) or re.match(rf"{ROOT}.+[\\/]|hf_\w{{30}}", str(value)),
+        lambda key, value: _LOCAL.fullmatch(key) or re.match(rf"{ROOT}.+[\\/]|{_TOKEN}", str(value)),
     )
 
 
 def _without(content: Any, drops: Callable[[str, Any], Any]) -> Any:
+    """Labels and special tokens may look like anything, but for an access token."""
+    if isinstance(content, list):
+        return [_without(value, drops) for value in content if not drops("", value)]
     if not isinstance(content, dict):
         return content
+    texts = {key for key in content if _USERS_TEXT.fullmatch(key) and not _LOCAL.fullmatch(key)}
+    texts -= {key for key in texts if re.match(_TOKEN, str(content[key]))}
     return {
-        key: value if _USERS_TEXT.fullmatch(key) else _without(value, drops)
+        key: value if key in texts else _without(value, drops)
         for key, value in content.items()
-        if not drops(key, value) or (_USERS_TEXT.fullmatch(key) and not _LOCAL.fullmatch(key))
+        if key in texts or not drops(key, value)
     }
 
 

@@ -40,6 +40,10 @@ class Journal:
             partial.replace(file)
         return json.loads(file.read_bytes())
 
+    def forget(self, name: str) -> None:
+        if self.folder:
+            (self.folder / f"{name}.json").unlink(missing_ok=True)
+
     def has(self, name: str) -> bool:
         return self.folder is not None and (self.folder / f"{name}.json").exists()
 
@@ -66,7 +70,7 @@ def reminder(delivery: Delivery) -> str | None:
         return None
     resumable = any((work / FOLDER).is_dir() for work in left)
     advice = "Its command with --resume goes on from there; or delete it." if resumable else "It can be deleted."
-    return f"An earlier run has left unfinished work in {left[0].parent}. {advice}"
+    return f"An earlier run has left unfinished work in {', '.join(map(str, left))}. {advice}"
 
 
 def _find(delivery: Delivery, identity: dict[str, Any]) -> Path | None:

@@ -45,7 +45,8 @@ def run(recipe: Recipe, original: Source) -> Result:
         if team.is_chief:
             resumes = any(getattr(step.options, "resume", False) for step in recipe.steps)
             journal = journal_of(delivery, _identity(recipe, original), resumes)
-            Progress(final.quiet).say(reminder(delivery))
+            if not journal.has(f"began-{last}"):  # or else that step's own folder is among the leftovers
+                Progress(final.quiet).say(reminder(delivery))
         delivery.follow()
         steps = _sharing_a_cache(recipe.steps, original, delivery.work / FOLDER / "cache")
         for number, step in enumerate(steps, 1):

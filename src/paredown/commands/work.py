@@ -137,6 +137,8 @@ class Work:
             shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left half written
             made.append(make(folder))
 
+        if not (folder / "config.json").exists():  # it has been delivered, or deleted
+            self.journal.forget(stage)
         self.once(stage, compute)
         self.saved = made[0] if made else Saved.open(folder, self.base)
         self.models[stage] = self.saved.source
@@ -144,7 +146,10 @@ class Work:
 
     def _saves(self, needed: int) -> bool:
         """Whether training writes checkpoints, which it does if they would be kept and the disk has so many bytes."""
-        saves = self.delivery.output is not None and self.journal.once("saves", lambda: needed < self.delivery.free())
+        room = needed < self.delivery.free()  # a team must agree on it, but a run alone may since have gained some
+        saves = bool(self.delivery.output) and (
+            self.journal.once("saves", lambda: room) or (room and self.team.size == 1)
+        )
         if self.delivery.output and not saves and getattr(self.options, "save_every", 0) != 0:
             self.progress.say("  The disk has no room for checkpoints, so an interrupted training starts over.")
         return saves

@@ -90,11 +90,13 @@ def _tried(layout: Layout, sample: str, wanted: str | None) -> _Trial:
 
 
 def _named_header(rows: Sequence[list[str]], wanted: str | None, single: bool) -> int | None:
-    """The row with the most names that are known."""
+    """The first row with the most names that are known. What stands above a header has two cells at most."""
+    if any(_hits(rows[0], wanted)) and _width(rows[0]) > 2 and _full_header(rows) == 0:
+        return 0
     first = enumerate(rows[: _MOST_ABOVE[single] + 1])
     places = (at for at, row in first if (single or len(row) > 1) and any(_hits(row, wanted)))
     heads = (at for at in places if not _is_data(rows, at, wanted))
-    return max(heads, key=lambda at: (_hits(rows[at], wanted), filled(rows[at])), default=None)
+    return max(heads, key=lambda at: (_hits(rows[at], wanted), _width(rows[at])), default=None)
 
 
 def _is_data(rows: Sequence[list[str]], place: int, wanted: str | None) -> bool:
@@ -106,10 +108,15 @@ def _is_data(rows: Sequence[list[str]], place: int, wanted: str | None) -> bool:
 
 
 def _full_header(rows: Sequence[list[str]]) -> int:
-    """The first row that is as full as most. A title has fewer cells, and pandas' index has no name."""
+    """The first row that is as full as most. A title has fewer cells."""
     counts = Counter(map(filled, rows))
     usual = max(counts, key=lambda count: (counts[count], count))
-    return next(place for place, row in enumerate(rows) if filled(row) + (not row[0]) >= usual)
+    return next(place for place, row in enumerate(rows) if _width(row) >= usual)
+
+
+def _width(row: list[str]) -> int:
+    """pandas' index has no name."""
+    return filled(row) + (not row[0])
 
 
 def _hits(row: list[str], wanted: str | None) -> tuple[bool, int]:

@@ -12,7 +12,7 @@ from paredown.data.streams import chunks
 from paredown.errors import ParedownError, first_line
 
 _MARK = re.compile(r"[^\s\ufeff\x1a]")  # files that were joined keep their BOMs, and DOS ends one with Ctrl-Z
-_LIST = re.compile(r'\s*\[\s*["{\d\]-]')
+_LIST = re.compile(r'\s*(\[\s*["{\d\]-]|\{\s*"(text|label)"\s*:\s*\[)')  # or ARC's two lists of choices
 _MARGIN = 16  # characters: a number, a keyword or an escape that ends this near to a chunk's end may go on
 _decode = json.JSONDecoder().raw_decode
 
@@ -20,10 +20,6 @@ _decode = json.JSONDecoder().raw_decode
 def json_rows(file: File) -> Iterator[tuple[str, Any]]:
     """The items of an array, or else each value. `datasets` and pandas write JSON Lines under either ending."""
     scanner, whole = _Scanner(file), ending(file) == ".json"
-    if whole and scanner.peek() == "[":
-        yield from scanner.items()
-        if scanner.peek():
-            raise scanner.refusal("Extra data after the array")
     limit = limits.JSON_OBJECT if whole else limits.ROW
     while mark := scanner.peek():
         if mark == "[":

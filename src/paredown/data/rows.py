@@ -19,8 +19,13 @@ def to_documents(rows: Iterable[tuple[str, Any]], column: str | None, prompts: b
     empty: dict[Any, None] = {}
     for where, row in rows:
         if isinstance(row, dict) and row.keys() != empty.keys():
-            row, empty = (empty | row, empty) if row.keys() < empty.keys() else (row, dict.fromkeys(row))
+            lacking = row.keys() < empty.keys() and not _has_content(cells_of(row))
+            row, empty = (empty | row, empty) if lacking else (row, dict.fromkeys(row))
         yield (_to_prompt if prompts else _to_document)(row, column, where)
+
+
+def _has_content(cells: Mapping[str, Any]) -> bool:
+    return bool(cells.keys() & {*TEXTS, *CHATS}) or any(cells.keys() >= set(pair) for pair in (*TURNS, *TWO_TEXTS))
 
 
 def _to_document(row: Any, column: str | None, where: str) -> str | Chat:

@@ -23,6 +23,7 @@ _MOST_CHAOS = 0.2  # charset-normalizer's usual bound
 # A sample ends before a space or the like, where a character starts in all three encodings, or else where one does in
 # UTF-8 and UTF-16.
 _WHOLE = re.compile(rb"(?s)(?:..)+(?=[\0- ][^\xdc-\xdf])|(?:..)*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
+_ASCII = re.compile(rb"([\t-~]{32})(?:[\t-~]{2})+(?=[\t-~]{32})")  # in pairs, which keeps UTF-16 in step
 
 codecs.register_error("paredown.nul", lambda error: ("\0", error.end))
 
@@ -49,7 +50,8 @@ def chunks(file: File, size: int = _CHUNK) -> Iterator[str]:
                 line += chunk.count("\n", 0, bad)
                 raise ParedownError(
                     f"{file}, line {line} has a zero, or a byte that is not {encoding.upper().replace('_', '-')} text. "
-                    "The file is damaged, or in an encoding that cannot be told for sure. Save it as UTF-8."
+                    "The file is damaged, or in an encoding that cannot be told for sure. Save it as UTF-8, "
+                    "or mend that line."
                 )
             first, line = "", line + chunk.count("\n")
             yield chunk
@@ -75,6 +77,7 @@ def _encoding(file: File) -> str:
         start = stream.read(_SAMPLE)
     if len(start) == _SAMPLE:
         start = next(_WHOLE.finditer(start))[0]
+    start = _ASCII.sub(rb"\1", start)  # only a few places are scored, and plain ASCII tells nothing
     # Without a threshold, whatever decodes is a match. So valid UTF-8 is always one, however odd its text.
     matches = charset_normalizer.from_bytes(
         start, cp_isolation=_ENCODINGS + _RIVALS, threshold=math.inf, preemptive_behaviour=False

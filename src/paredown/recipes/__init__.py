@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from paredown.errors import ParedownError
@@ -34,8 +35,8 @@ _COMMANDS: dict[str, Any] = {
 _SERVING = "export", "gguf_type", "push_to_hub", "public"
 _LENGTHS = {"tokens", "steps", "epochs"}
 _MOST_STEPS = 100
-# A recipe may come from anyone. What would write elsewhere, replace a result or publish one is for its user to ask.
-_USERS_OWN = {"cache", "tensorboard", "overwrite", "push_to_hub", "public"}
+# A recipe may come from anyone. Only its user may ask to write elsewhere, replace a result or show private things.
+_USERS_OWN = {"cache", "tensorboard", "overwrite", "push_to_hub", "public", "show_data"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def read_recipe(
     """With all steps' options checked. What the caller gives overrides the recipe's own."""
     file = find(os.fspath(recipe))
     content = load(file)
-    model, output = content.get("model") if model is None else model, output or content.get("output")
+    model, output = content.get("model") if model is None else model, output or _own_output(content, file.name)
     if model is None or not output:
         missing = "model. Add --model MODEL" if model is None else "output folder. Add -o DIR"
         raise ParedownError(f"The recipe {file.name} names no {missing}.")
@@ -82,6 +83,15 @@ def read_recipe(
     if not any(isinstance(step.options, JobOptions) for step in steps):
         raise ParedownError(f"{file.name} makes no model. Add a step that does, or use `paredown eval` or `export`.")
     return Recipe(model, as_path("output", output), _served_last(steps, serving))
+
+
+def _own_output(content: dict[str, Any], name: str) -> str | None:
+    output = as_path("output", content["output"]) if content.get("output") else None
+    if output and (output.startswith("~") or not Path(output).resolve().is_relative_to(Path.cwd().resolve())):
+        raise ParedownError(
+            f"{name} would write to {output}, outside the current folder. If you want that, give it as -o."
+        )
+    return output
 
 
 def _served_last(steps: list[Step], shared: dict[str, Any]) -> list[Step]:
@@ -148,7 +158,7 @@ def _from_file(options: Mapping[Any, Any]) -> dict[str, Any]:
     keywords = _keywords(options)
     if barred := sorted(key for key in keywords.keys() & _USERS_OWN if keywords[key]):
         raise ParedownError(
-            f"A recipe cannot set {barred[0]}, which reaches beyond a new output folder. Take it out of the file, and "
+            f"A recipe cannot set {barred[0]}, since that is for its user to decide. Take it out of the file, and "
             f"add --set {barred[0]}=VALUE to the command."
         )
     return keywords
