@@ -160,6 +160,7 @@ def test_a_killed_download_from_hf_endpoint_goes_on(hub):
     hub.sends = lambda start: 10 * CHUNK
     hub.stalled.clear()
     settings = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(hub.cache), "HF_HUB_OFFLINE": "0"}
+    settings["HF_XET_HIGH_PERFORMANCE"] = "0"  # importing lm-eval sets it for all child processes
     with subprocess.Popen([sys.executable, "-c", DOWNLOAD], env=os.environ | settings) as process:
         while process.poll() is None and not (hub.requests and any(f.stat().st_size for f in partials(hub))):
             time.sleep(0.05)

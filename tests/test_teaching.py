@@ -66,7 +66,7 @@ def test_a_cache_gives_the_live_teachers_result_at_any_temperature(paged, pruned
 def test_a_teacher_that_is_read_block_by_block_reads_each_block_once_for_many_batches(source, tmp_path):
     teacher, batches = Source(source), TASK.batches(toys.random_samples([60] * 70), CPU)
     read, names = teacher.read, []
-    teacher.read = lambda some: names.extend(some := list(some)) or read(some)
+    teacher.loader.read = lambda some: names.extend(some := list(some)) or read(some)
     with teaching(teacher, CPU, True, tmp_path) as paged:
         paged.prepare(batches)
         found = [paged.features(batch) for batch in batches]
