@@ -16,13 +16,13 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig
 
 from paredown.assembly import outline, skeleton
-from paredown.checkpoint.adapters import has_adapter, merged_copy
 from paredown.checkpoint.chatting import for_drawing, live_model, name_tokens
 from paredown.checkpoint.configs import OWN, QUANTIZERS, SPARSITY, already_quantized, model_class, quantization_of
 from paredown.checkpoint.delivery import RECORD
 from paredown.checkpoint.fetching import NotFetched
 from paredown.checkpoint.loaders import Described, Loaded, Loader, Opaque, Quantized, load_opaque
 from paredown.checkpoint.locating import Place, folder_of, locate
+from paredown.checkpoint.peft_models import has_adapter, merged_copy
 from paredown.checkpoint.processors import check_added_tokens, read_processor, read_tokenizer, split_processor
 from paredown.checkpoint.settings import read_json
 from paredown.checkpoint.stored import Checkpoint

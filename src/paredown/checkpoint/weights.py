@@ -14,6 +14,7 @@ from paredown.checkpoint.configs import already_quantized
 from paredown.checkpoint.names import Names
 from paredown.checkpoint.shards import PRECISIONS, is_mappable, open_tensors, outlines
 from paredown.errors import ParedownError
+from paredown.hardware import dtype_name
 
 Read = Callable[[Iterable[str]], dict[str, Tensor]]
 _BUFFERS = r"\.(inv_freq|position_ids|attn\.bias|attn\.masked_bias)$"  # which older transformers stored
@@ -109,7 +110,7 @@ def require_finite(name: str, tensors: Mapping[str, Tensor]) -> None:
         if not is_finite(tensor):
             raise ParedownError(
                 f"The tensor {key} of {name} holds NaN or infinite values: its training diverged, or it overflowed "
-                f"{str(tensor.dtype).removeprefix('torch.')}. Use an earlier or more precise checkpoint."
+                f"{dtype_name(tensor.dtype)}. Use an earlier or more precise checkpoint."
             )
 
 

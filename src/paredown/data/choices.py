@@ -12,7 +12,7 @@ from paredown.data.columns import CHOICES, KEYS, STEMS, cells_of, first_cell, is
 from paredown.data.folders import Skipped, data_files, is_data_name
 from paredown.data.formats import Rows, file_rows
 from paredown.data.json_rows import unpacked
-from paredown.data.reading import counted, public_name
+from paredown.data.reading import noted, public_name
 from paredown.errors import ParedownError
 
 
@@ -38,7 +38,7 @@ def read_choices(source: str, notes: list[str]) -> list[Question]:
     if not questions:
         raise ParedownError(f"{source} has no questions. Give a file with some, or leave it out.")
     skipped["empty rows were skipped"] += len(rows) - len(questions)
-    notes += (f"{public_name(source)}: {note}." for note in counted(skipped))
+    notes += noted(public_name(source), skipped)
     return questions
 
 

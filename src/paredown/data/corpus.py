@@ -11,7 +11,7 @@ from typing import Any
 
 from paredown.data.folders import Skipped
 from paredown.data.overlap import Overlap
-from paredown.data.reading import Reading, counted
+from paredown.data.reading import Reading, counted, noted
 from paredown.data.samples import Document, Encoder, Sample, count_tokens, digest, length, mixed, take
 from paredown.data.scenes import Scene, merged
 from paredown.errors import ParedownError
@@ -178,9 +178,9 @@ def divide(
     for reading in data:
         if not (documents := overlap.remove(joined.get(each, each) for each in reading.documents)):
             raise ParedownError(f"All of {reading.name} is also in --eval-data. Held-out data must be different data.")
-        corpus.notes += (f"{reading.name}: {note}." for note in counted(_overlapping(reading.documents, documents)))
+        corpus.notes += noted(reading.name, _overlapping(reading.documents, documents))
         pieces = set(found := list(encoder.pieces(documents))) - taken
-        repeats += [f"{reading.name}: {note}." for note in counted(Skipped({_REPEATED: len(found) - len(pieces)}))]
+        repeats += noted(reading.name, Skipped({_REPEATED: len(found) - len(pieces)}))
         if not pieces:
             continue
         taken |= pieces

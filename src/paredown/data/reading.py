@@ -81,6 +81,10 @@ def counted(skipped: Skipped) -> list[str]:
     return [f"{count:,} {words}" for words, count in skipped.items() if count]
 
 
+def noted(name: str, skipped: Skipped) -> list[str]:
+    return [f"{name}: {note}." for note in counted(skipped)]
+
+
 def public_name(source: str) -> str:
     """How a path appears in files that may be shared: without the folders that lead to it on this machine."""
     path = Path(source)
